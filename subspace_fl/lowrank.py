@@ -1,0 +1,126 @@
+"""Algebra on low-rank matrices B·A, without forming them. Leading dimensions are batches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Factors(NamedTuple):
+    """The matrix B·A."""
+
+    b: Tensor  # (..., d_out, r)
+    a: Tensor  # (..., r, d_in)
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
+
+
+class SVD(NamedTuple):
+    u: Tensor  # (..., d_out, r), orthonormal columns
+    s: Tensor  # (..., r), descending
+    vt: Tensor  # (..., r, d_in), orthonormal rows
+
+    def orthonormal_b(self) -> Factors:
+        """B = U, A = Σ·Vᵀ."""
+        return Factors(self.u, self.s[..., :, None] * self.vt)
+
+    def orthonormal_a(self) -> Factors:
+        """B = U·Σ, A = Vᵀ."""
+        return Factors(self.u * self.s[..., None, :], self.vt)
+
+
+def weighted_mean(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    """Σ p_k·T_k for weights that sum to 1. Equal tensors give that tensor exactly."""
+    mean = tensors[0].clone()
+    for tensor, weight in zip(tensors[1:], weights[1:], strict=True):
+        mean.add_(tensor - tensors[0], alpha=weight)
+    return mean
+
+
+def mean_of_factors(pairs: Sequence[Factors], weights: Sequence[float]) -> Factors:
+    """(Σ p_k·B_k, Σ p_k·A_k), whose product is not the mean of the products."""
+    bs, as_ = zip(*pairs, strict=True)
+    return Factors(weighted_mean(bs, weights), weighted_mean(as_, weights))
+
+
+def weighted_sum(pairs: Sequence[Factors], weights: Sequence[float]) -> Factors:
+    """Σ p_k·B_k·A_k, exactly, as one pair whose rank is the sum of the ranks."""
+    return Factors(
+        torch.cat([weight * pair.b for pair, weight in zip(pairs, weights, strict=True)], -1),
+        torch.cat([pair.a for pair in pairs], -2),
+    )
+
+
+def difference(pair: Factors, reference: Factors) -> Factors:
+    """B·A − B_g·A_g as [B − B_g, B_g]·[A; A − A_g].
+
+    Both terms are small near the reference. Expanding ‖B·A − B_g·A_g‖² instead subtracts large
+    numbers, and float32 loses the answer.
+    """
+    return Factors(
+        torch.cat([pair.b - reference.b, reference.b], -1),
+        torch.cat([pair.a, pair.a - reference.a], -2),
+    )
+
+
+def squared_norm(pair: Factors) -> Tensor:
+    """‖B·A‖², summed over the batch."""
+    return ((pair.b.mT @ pair.b) * (pair.a @ pair.a.mT)).sum()
+
+
+def movement_gram(pairs: Sequence[Factors], reference: Factors) -> Tensor:
+    """The float64 matrix of ⟨D_j, D_k⟩ for D_k = B_k·A_k − B_g·A_g, summed over (layers, ·, ·).
+
+    As in `difference`, D_k = δB_k·A_k + B_g·δA_k. All share B_g, so only the first term needs
+    products that grow with (clients × rank)².
+    """
+    count, rank = len(pairs), reference.rank
+    b_g, a_g = reference.b.double()[:, None], reference.a.double()[:, None]
+    delta_bt = torch.stack([pair.b.mT for pair in pairs], 1).double().sub_(b_g.mT)
+    a = torch.stack([pair.a for pair in pairs], 1).double()  # (layers, count, r, d_in)
+    delta_a = a - a_g
+
+    def rows_gram(blocks: Tensor) -> Tensor:
+        rows = blocks.flatten(1, 2)
+        return rows @ rows.mT
+
+    def against_delta_a(blocks: Tensor) -> Tensor:
+        return (blocks.flatten(2) @ delta_a.flatten(2).mT).sum(0)
+
+    first = rows_gram(delta_bt).mul_(rows_gram(a)).view(-1, count, rank, count, rank)
+    overlaps = (delta_bt.flatten(1, 2) @ b_g[:, 0]).unflatten(1, (count, rank))  # δB_kᵀ·B_g
+    cross = against_delta_a(overlaps.mT @ a)
+    return first.sum((0, 2, 4)) + cross + cross.T + against_delta_a((b_g.mT @ b_g) @ delta_a)
+
+
+def svd(pair: Factors, rank: int) -> SVD:
+    """The leading `rank` singular triplets of B·A. U and V stay orthonormal at any true rank."""
+    width = min(pair.b.shape[-2], pair.a.shape[-1])
+    if rank > width:
+        raise ValueError(f"A layer of width {width} has no SVD of rank {rank}.")
+    if pair.rank > max(rank, width // 2):
+        pair = _project_dense(pair, rank)
+    q_b, r_b = torch.linalg.qr(pair.b)
+    q_a, r_a = torch.linalg.qr(pair.a.mT)
+    core_u, s, core_vt = torch.linalg.svd(r_b.double() @ r_a.double().mT, full_matrices=False)
+    u = q_b @ core_u[..., :rank].to(q_b.dtype)
+    vt = core_vt[..., :rank, :].to(q_a.dtype) @ q_a.mT
+    # LAPACK picks signs freely. Make each column's largest entry positive, so that runs repeat.
+    signs = u.gather(-2, u.abs().argmax(-2, keepdim=True)).sign()
+    return SVD(u * signs, s[..., :rank].to(u.dtype), vt * signs.mT)
+
+
+def _project_dense(pair: Factors, rank: int) -> Factors:
+    """B·A's best approximation of that rank, for stacks so wide that going dense is cheaper."""
+    if pair.b.ndim > 2:
+        layers = [_project_dense(Factors(b, a), rank) for b, a in zip(*pair, strict=True)]
+        return Factors(*(torch.stack(parts) for parts in zip(*layers, strict=True)))
+    if pair.b.shape[0] > pair.a.shape[1]:
+        transposed = _project_dense(Factors(pair.a.T, pair.b.T), rank)
+        return Factors(transposed.a.T, transposed.b.T)
+    dense = (pair.b @ pair.a).double()
+    basis = torch.linalg.eigh(dense @ dense.T).eigenvectors[:, -rank:]
+    return Factors(basis.to(pair.b.dtype), (basis.T @ dense).to(pair.a.dtype))
