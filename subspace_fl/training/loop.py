@@ -1,0 +1,97 @@
+"""A client's local training, and evaluation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from subspace_fl.adapter import Adapter
+from subspace_fl.objective import Objective
+from subspace_fl.tasks.base import Example, Scores, Task
+from subspace_fl.training.hardware import memory_advice
+from subspace_fl.training.model import LoraModel
+from subspace_fl.training.optimizer import AdapterOptimizer
+
+EVALUATION_CHUNK = 4096  # rows held in memory, and sorted by length, at a time
+
+
+@dataclass(frozen=True)
+class Schedule:
+    local_epochs: int = 1
+    max_local_examples: int = 0
+    batch_size: int = 16
+    max_tokens_per_pass: int = 0
+    learning_rate: float = 1e-3
+    head_learning_rate: float = 1e-3
+    max_grad_norm: float = 1.0
+
+
+def batches(count: int, schedule: Schedule, seed: int) -> Iterator[np.ndarray]:
+    """Row numbers for each step: this round's rows are drawn once, then shuffled each epoch."""
+    random = np.random.default_rng(seed)
+    chosen = random.permutation(count)[: schedule.max_local_examples or count]
+    for _ in range(schedule.local_epochs):
+        yield from np.split(chosen, range(schedule.batch_size, len(chosen), schedule.batch_size))
+        chosen = random.permutation(chosen)
+
+
+@memory_advice()
+def train(
+    model: LoraModel,
+    task: Task,
+    rows: Sequence[Example],
+    objective: Objective,
+    schedule: Schedule,
+    seed: int,
+) -> tuple[Adapter, dict[str, float]]:
+    """Train the loaded adapter with a fresh AdamW. Returns the trained tensors, and metrics."""
+    torch.manual_seed(seed)
+    model.module.train()
+    optimizer = AdapterOptimizer(
+        model, objective, schedule.learning_rate, schedule.head_learning_rate
+    )
+    steps = list(batches(len(rows), schedule, seed))
+    metrics = {"steps": float(len(steps)), "examples": float(sum(map(len, steps)))}
+    total_loss, total_count = torch.zeros((), device=model.device), 0
+    for step, indices in enumerate(steps, 1):
+        batch = [rows[index] for index in indices]
+        # Dividing by the whole batch's count makes the gradient independent of the passes.
+        count = sum(map(task.count, batch))
+        for group in model.forward.passes(batch, schedule.max_tokens_per_pass):
+            loss = task.score(model.forward, [batch[index] for index in group]).loss
+            (loss / count).backward()
+            total_loss += loss.detach()
+        total_count += count
+        if step == len(steps) and (share := optimizer.mu_gradient_share()) is not None:
+            metrics["penalty_gradient_share"] = share
+        optimizer.step(schedule.max_grad_norm)
+    metrics["train_loss"] = total_loss.item() / total_count
+    return optimizer.trained_tensors(), metrics
+
+
+def score_rows(
+    model: LoraModel, task: Task, rows: Sequence[Example], max_tokens: int = 0
+) -> Iterator[tuple[list[int], Scores]]:
+    """The scores of all rows, pass by pass, each with the row numbers that it holds."""
+    model.module.eval()
+    for start in range(0, len(rows), EVALUATION_CHUNK):
+        chunk = [rows[index] for index in range(start, min(start + EVALUATION_CHUNK, len(rows)))]
+        for group in model.forward.passes(chunk, max_tokens):
+            with torch.no_grad(), memory_advice():
+                scores = task.score(model.forward, [chunk[index] for index in group])
+            yield [start + index for index in group], scores
+
+
+def evaluate(
+    model: LoraModel, task: Task, rows: Sequence[Example], max_tokens: int = 0
+) -> dict[str, float]:
+    """Sums over the rows, which add up across clients. `tasks.metrics` turns them into means."""
+    sums = torch.zeros(2, dtype=torch.float64, device=model.device)
+    count = 0
+    for _, scores in score_rows(model, task, rows, max_tokens):
+        sums[0] += scores.loss
+        sums[1] += scores.correct
+        count += scores.count
+    loss, correct = sums.tolist()
+    return {"rows": len(rows), "count": count, "loss-sum": loss, "correct": correct}

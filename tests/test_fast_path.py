@@ -1,0 +1,124 @@
+"""Every fast path against stock Transformers and PEFT: scores and gradients, dropout off."""
+
+import dataclasses
+
+import pytest
+import tiny
+import torch
+
+from subspace_fl.experiment import model_spec, prepare, task_for
+from subspace_fl.rows import Conversation, LabelledText
+from subspace_fl.training.fast import dropout
+from subspace_fl.training.model import LoraModel
+
+CASES = [(family, task) for family in tiny.ENCODERS for task in tiny.TASKS[:2]]
+CASES += [(family, task) for family in tiny.CAUSAL for task in tiny.TASKS]
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+def loss_and_gradients(spec, task, examples, max_tokens=0):
+    model = LoraModel(spec)
+    generator = torch.Generator().manual_seed(0)
+    shapes = model.new_adapter(rank=3, seed=0)
+    model.load({n: 0.2 * torch.randn(t.shape, generator=generator) for n, t in shapes.items()}, 4)
+    model.module.train(spec.gradient_checkpointing)  # checkpointing acts only in training
+    total = 0.0
+    for group in model.forward.passes(examples, max_tokens):
+        loss = task.score(model.forward, [examples[index] for index in group]).loss
+        loss.backward()
+        total += loss.item()
+    return total, torch.cat([p.grad.flatten() for p in model.parameters.values()]), model.path
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert found[0] == pytest.approx(expected[0], rel=tolerance)
+    assert (found[1] - expected[1]).norm() < tolerance * expected[1].norm()
+
+
+def small_case(settings, family, task, **changes):
+    experiment = prepare(settings(task, family, **{"precision": "float32"} | changes))
+    return model_spec(experiment.config), experiment.task, list(experiment.data.evaluation)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "task"), CASES)
+def test_fast_path_equals_plain_path(settings, family, task, device):
+    spec, task, examples = small_case(settings, family, task, device=device)
+    fast = loss_and_gradients(spec, task, examples)
+    # One row a pass: the reference has no padding between rows to get wrong.
+    plain = loss_and_gradients(dataclasses.replace(spec, fast_path=False), task, examples, 1)
+    assert_same(fast, plain)
+    assert ("no packed path" in fast[2]) == (family in ("deberta-v2", "gemma2"))
+
+
+@pytest.mark.parametrize("family", ["roberta", "modernbert", "llama", "gemma3_text"])
+def test_rows_longer_than_an_attention_chunk(settings, family):
+    texts = [" ".join(tiny.FILLER * repeats) for repeats in (60, 37, 1, 2)]
+    if family in tiny.ENCODERS:
+        config = settings(family=family, task="classification", labels="a,b").replace(
+            task="classification"
+        )
+        rows = [LabelledText(text) for text in texts]
+    else:
+        config = settings("instruction", family).replace(task="instruction")
+        turns = [
+            [{"role": r, "content": t[: len(t) // 2]} for r in ("user", "assistant")] for t in texts
+        ]
+        rows = list(map(Conversation, turns))
+    task = task_for(config)
+    spec, examples = model_spec(config.replace(precision="float32")), task.encode(rows)
+    assert len(examples[0].ids[0]) > 400
+    plain = dataclasses.replace(spec, fast_path=False)
+    assert_same(
+        loss_and_gradients(spec, task, examples, 4096), loss_and_gradients(plain, task, examples)
+    )
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_gradient_checkpointing_changes_nothing(settings, fast_path):
+    spec, task, examples = small_case(settings, "llama", "multiple-choice", fast_path=fast_path)
+    saving = dataclasses.replace(spec, gradient_checkpointing=True)
+    assert_same(
+        loss_and_gradients(saving, task, examples), loss_and_gradients(spec, task, examples)
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "task"), [("roberta", "multiple-choice"), ("llama", "instruction")]
+)
+def test_bfloat16_stays_near_float32(settings, family, task, device):
+    spec, task, examples = small_case(settings, family, task, device=device)
+    reduced = dataclasses.replace(spec, precision="bfloat16")
+    assert_same(
+        loss_and_gradients(reduced, task, examples), loss_and_gradients(spec, task, examples), 0.15
+    )
+
+
+def test_dropout_masks_have_the_rate_are_uncorrelated_and_follow_the_seed():
+    x = torch.ones(400, 500)
+    torch.manual_seed(0)
+    first, second = dropout.mask_like(x, 0.1), dropout.mask_like(x, 0.1)
+    assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.003)
+    assert first.mean() == pytest.approx(1, abs=0.004)
+    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.001)
+    torch.manual_seed(0)
+    assert dropout.mask_like(x, 0.1).equal(first)
+
+
+def test_gradient_with_dropout_is_the_slope_of_the_loss(settings):
+    spec, task, examples = small_case(settings, "roberta", "multiple-choice", lora_dropout=0.3)
+    model = LoraModel(spec)
+    start = {n: 0.1 * torch.randn_like(t) for n, t in model.new_adapter(3, 0).items()}
+
+    def loss(adapter):
+        model.load(adapter, 4)
+        torch.manual_seed(1)
+        return task.score(model.forward, examples).loss
+
+    model.module.train()
+    loss(start).backward()
+    slope = {name: parameter.grad for name, parameter in model.parameters.items()}
+    norm = torch.nn.utils.get_total_norm(slope.values())
+    up, down = (loss({n: start[n] + h * slope[n] / norm for n in start}) for h in (1e-3, -1e-3))
+    assert ((up - down) / 2e-3).item() == pytest.approx(norm.item(), rel=0.01)

@@ -1,0 +1,83 @@
+"""What each task feeds the model, and its loss against Transformers' own."""
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from subspace_fl.experiment import model_for, prepare
+from subspace_fl.rows import Conversation, Question
+from subspace_fl.tasks import Instruction, MultipleChoice
+from subspace_fl.training import loop
+from subspace_fl.training.generation import generate
+
+
+def chat(*contents):
+    roles = ("user", "assistant")
+    return Conversation(
+        [{"role": roles[i % 2], "content": text} for i, text in enumerate(contents)]
+    )
+
+
+def scored_text(task, example, index=0):
+    return task.tokenizer.decode(example.ids[index][example.marks[index] > 0])
+
+
+@pytest.mark.parametrize(("family", "end"), [("llama", "<|end|>"), ("gpt2", "</s>")])
+def test_loss_is_on_each_answer_and_its_end_token(family, end):
+    task = Instruction(tiny.tokenizer(family), 500, causal=True)
+    (example,) = task.encode([chat("say assistant", "assistant", "again", "user\nred")])
+    assert scored_text(task, example) == f"assistant{end}user\nred{end}"
+    assert task.tokenizer.convert_tokens_to_ids(end) in task.stop_ids
+    prompt = task.encode_prompt(chat("say assistant").turns).ids[0]
+    assert list(prompt) == list(example.ids[0][: example.marks[0].argmax()])
+
+
+@pytest.mark.parametrize(("prompt", "answer"), [(300, 3), (3, 300), (300, 300)])
+def test_truncation_keeps_the_template_and_some_of_the_answer(prompt, answer):
+    task = Instruction(tiny.tokenizer("llama"), 64, causal=True)
+    (example,) = task.encode([chat(" cat" * prompt, " dog" * answer)])
+    text = task.tokenizer.decode(example.ids[0])
+    assert example.truncated and len(example.ids[0]) == 64
+    assert text.startswith("<|start|>user") and "<|start|>assistant\ndog" in text
+    assert text.endswith("<|end|>") == (answer == 3)  # a cut answer must not teach it to stop
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize(("context", "choice"), [(300, 2), (2, 300), (300, 300)])
+def test_truncation_leaves_every_choice_some_tokens(family, context, choice):
+    task = MultipleChoice(tiny.tokenizer(family), 8, causal=family == "llama")
+    (example,) = task.encode([Question(" cat" * context, [" dog" * choice, " red"], 1)])
+    assert example.truncated and max(map(len, example.ids)) <= 8
+    assert "dog" in scored_text(task, example, 0) and "red" in scored_text(task, example, 1)
+
+
+def test_instruction_loss_is_transformers_mean_over_answer_tokens(settings):
+    experiment = prepare(settings("instruction", "gpt2"))
+    rows = list(experiment.data.evaluation)
+    model = model_for(experiment.config)
+    model.load(model.new_adapter(2, 0), 4)
+    found = experiment.task.metrics(loop.evaluate(model, experiment.task, rows, max_tokens=70))
+
+    pad = torch.nn.utils.rnn.pad_sequence
+    ids = pad([torch.tensor(row.ids[0]).long() for row in rows], batch_first=True)
+    marks = pad([torch.tensor(row.marks[0]) for row in rows], batch_first=True)
+    stock = AutoModelForCausalLM.from_pretrained(experiment.config.model)
+    expected = stock(ids, labels=ids.masked_fill(marks == 0, -100)).loss
+    assert found == pytest.approx(
+        {"loss": expected.item(), "perplexity": expected.exp().item()}, rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_model_learns_to_answer_and_stop(settings, family):
+    experiment = prepare(settings("instruction", family))
+    task, model = experiment.task, model_for(experiment.config)
+    assert task.tokenizer.pad_token_id == task.tokenizer.eos_token_id
+    model.load(model.new_adapter(8, 0), 16)
+    rows = task.encode([chat("cat", "red"), chat("the old dog", "red")])
+    loop.train(model, task, rows, loop.Objective(), loop.Schedule(80, learning_rate=1e-2), seed=0)
+    prompts = [
+        task.encode_prompt(chat(text).turns).ids[0].tolist() for text in ("cat", "the old dog")
+    ]
+    assert generate(model, task, prompts, 20) == ["red", "red"]
