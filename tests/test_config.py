@@ -1,0 +1,69 @@
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from subspace_fl import config
+from subspace_fl.errors import UserError
+
+ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("learning_rate=1", "Unknown config key 'learning_rate'. Did you mean 'learning-rate'?"),
+        ("strategy=fedavgg", "Did you mean 'fedavg'?"),
+        ("task=clasification", "Did you mean 'classification'?"),
+        ("mu=-1", "mu cannot be '-1'"),
+        ("mu=nan", "finite"),
+        ("rank=2.5", "rank cannot be '2.5'"),
+        ("fraction-train=0", "greater than 0"),
+        ("resume=true", "needs the output-dir"),
+        ("client-ranks=4,16", "may not exceed rank"),
+        ("labels=a,A", "stands twice"),
+        ("trackers=wand", "Did you mean 'wandb'?"),
+        ("mu", "Expected KEY=VALUE"),
+    ],
+)
+def test_a_bad_key_or_value_is_named(assignment, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        config.load(None, [assignment])
+
+
+def test_values_need_no_quotes_but_may_have_them():
+    found = config.load(
+        None, ["mu = 3", "lambda=1e-3", 'strategy="fedsvd"', "label-column=007", "quantize=true"]
+    )
+    assert (found.mu, found.lambda_, found.strategy) == (3.0, 1e-3, "fedsvd")
+    assert found.label_column == "007" and found.quantize is True
+
+
+def test_a_switch_is_not_a_number():
+    with pytest.raises(UserError, match="rank cannot be True"):
+        config.parse({"rank": True})
+
+
+def test_flowers_defaults_are_the_configs():
+    assert PROJECT["tool"]["flwr"]["app"]["config"] == config.DEFAULTS
+
+
+def test_flower_has_nothing_to_install():
+    project = PROJECT["project"]
+    wanted = [
+        *project["dependencies"],
+        *(d for extra in project["optional-dependencies"].values() for d in extra),
+    ]
+    assert {re.match(r"[\w-]+", name)[0] for name in wanted} == set(
+        PROJECT["tool"]["uv"]["exclude-dependencies"]
+    )
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "configs").glob("*.toml")), ids=lambda file: file.name
+)
+def test_shipped_configs_are_valid_and_open_with_their_command(file):
+    assert file.read_text().startswith(f"# flwr run . --stream -c configs/{file.name}")
+    assert config.load(file).data == "Rowan/hellaswag"
