@@ -1,0 +1,1 @@
+"""The layer between this app and Flower's engines."""

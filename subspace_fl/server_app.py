@@ -1,0 +1,121 @@
+"""The ServerApp: config -> strategy -> rounds -> run folder, the same under every engine."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid, ServerApp
+
+from subspace_fl import paths, warm_start
+from subspace_fl.config import DEFAULTS, Config, items, parse
+from subspace_fl.console import log, show_log
+from subspace_fl.errors import UserError
+from subspace_fl.experiment import log_data, model_for, model_spec, prepare, task_for
+from subspace_fl.flower import engine
+from subspace_fl.flower.waiting import wait_for_nodes
+from subspace_fl.runs.folder import RunFolder
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    show_log()
+    engine.hide_tracebacks_of_user_errors()
+    given = {
+        key: value
+        for key, value in context.run_config.items()
+        if key in grid.run.override_config or value != DEFAULTS.get(key)
+    }
+    config, simulated = engine.resolve_paths(parse(given)), engine.is_simulation(context)
+    if simulated:
+        nodes = wait_for_nodes(grid, 1, config.round_timeout)
+        grid.push_messages([Message(RecordDict(), node, "query.warm_up") for node in nodes])
+    run(config, grid, simulated=simulated)
+
+
+def run_in_process(config: Config, *, report: bool = True) -> Path:
+    """Simulate a run in this process. Returns its folder."""
+    from subspace_fl.flower.grids import InProcessGrid
+
+    return run(paths.resolve(config, Path.cwd()), InProcessGrid(), simulated=True, report=report)
+
+
+def run(config: Config, grid: Grid, *, simulated: bool, report: bool = True) -> Path:
+    """Carry out a run whose paths are absolute."""
+    with RunFolder.claim(config) as folder:
+        config = warm_start.adopt_settings(folder.inherit(config))
+        log.info("%-10s %s", "folder", folder.path)
+        _train(config, grid, folder, simulated=simulated)
+        log.info("%-10s %s", "adapter", folder.adapter_path)
+        if report:
+            from subspace_fl.report import write_report
+
+            log.info("%-10s %s", "report", write_report(folder.path))
+    return folder.path
+
+
+def _train(config: Config, grid: Grid, folder: RunFolder, *, simulated: bool) -> None:
+    data = None
+    if simulated:
+        experiment = prepare(config)
+        log_data(experiment)
+        config, task, data = experiment.config, experiment.task, experiment.data
+    else:
+        config = _for_deployment(config)
+        task = task_for(config)
+        config = config.replace(max_length=task.max_length)
+
+    # Imported late: a mistake in the config or the data should not wait for PyTorch.
+    from subspace_fl.flower.clients import Clients, SimulatedClients
+    from subspace_fl.flower.roster import DeployedClients
+    from subspace_fl.rounds import Rounds, first_adapter
+    from subspace_fl.runs.recorder import Recorder
+    from subspace_fl.strategies import strategy_class
+    from subspace_fl.training.checkpoint import open_checkpoint
+    from subspace_fl.training.model import adapter_sizes
+
+    method = strategy_class(config.strategy)
+    adapter_sizes(open_checkpoint(config.model), model_spec(config), config.rank)
+    # A server that does not evaluate needs the model only for its shapes and its fingerprint.
+    model = model_for(config if simulated else config.replace(device="cpu", quantize=False))
+    log.info("%-10s %s for %s, on %s", "model", config.model, config.task, model.describe())
+    folder.check_unchanged(config, data, model.fingerprint)
+    if folder.started and len(folder.metrics()) > config.num_server_rounds:
+        log.info("All %d rounds are done already.", config.num_server_rounds)
+        return
+
+    briefing = {
+        "run": json.dumps(config.as_dict()),
+        "run-id": folder.run_id,
+        "code": paths.code_digest(),
+        "base-model": model.fingerprint,
+    }
+    clients: Clients
+    if data:
+        ranks = [int(rank) for rank in items(config.client_ranks)]
+        clients = SimulatedClients(grid, briefing, data.client_names, ranks)
+        if config.min_replies > len(clients.names):
+            raise UserError(f"min-replies is above the number of clients, {len(clients.names)}.")
+    else:
+        clients = DeployedClients(grid, briefing, config.round_timeout)
+        clients.assemble(max(config.min_nodes, config.min_replies))
+    strategy = config.build(method, ranks=clients.ranks, min_nodes=1)
+    strategy.check_ranks(clients.ranks.values(), config.rank)
+    state = folder.read_checkpoint() or first_adapter(config, model, strategy)
+    with closing(Recorder(folder, config, model, task, data, state)) as recorder:
+        Rounds(config, strategy, clients, recorder, model, task, data).run(state)
+
+
+def _for_deployment(config: Config) -> Config:
+    """The server has no data, so the run config must say what the data would have."""
+    for key in ("data", "eval-data", "client-ranks", "validation-fraction"):
+        if config.as_dict()[key] != DEFAULTS[key]:
+            raise UserError(f"{key} is for simulations. A node's operator sets its data and rank.")
+    if config.evaluation == "central":
+        raise UserError("A deployed server has no data, so evaluation cannot be 'central'.")
+    task = "classification" if config.task == "auto" and config.labels else config.task
+    if task == "auto" or (task == "classification" and len(items(config.labels)) < 2):
+        raise UserError("A deployed run needs task, and for classification also its labels.")
+    return config.replace(task=task, evaluation="federated")

@@ -1,0 +1,16 @@
+"""FedAvg on LoRA's factors, also called FedIT (Zhang et al., arXiv 2305.05644).
+
+Server: B = Σ p_k·B_k, A = Σ p_k·A_k.
+"""
+
+from collections.abc import Sequence
+
+from subspace_fl.lowrank import Factors, mean_of_factors
+from subspace_fl.strategies.base import LoraStrategy, Weights
+
+
+class FedAvg(LoraStrategy):
+    def combine(
+        self, clients: Sequence[Factors], weights: Weights, previous: Factors, server_round: int
+    ) -> Factors:
+        return mean_of_factors(clients, weights)

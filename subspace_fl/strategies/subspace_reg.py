@@ -1,0 +1,41 @@
+"""Subspace-Reg (arXiv 2606.22724): hold every client near one shared low-rank reference.
+
+Client: minimise loss + μ/2·‖ΔW − ΔW_g‖² + α/2·‖B − B_g‖² + λ/2·(‖A‖² + ‖B‖²).
+Server: U·Σ·Vᵀ = SVD_r(Σ p_k·B_k·A_k); B_g = U, A_g = Σ·Vᵀ.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from subspace_fl.lowrank import Factors, svd, weighted_sum
+from subspace_fl.objective import Objective
+from subspace_fl.seeds import stream
+from subspace_fl.strategies.base import LoraStrategy, Weights
+
+
+@dataclass(kw_only=True)
+class SubspaceReg(LoraStrategy):
+    mu: float = 0.05
+    basis_alpha: float = 0.01
+    lambda_: float = 1e-5
+    init: str = "orthonormal"
+
+    singular_values_in = "a"
+
+    def objective(self, server_round: int, layer_count: int) -> Objective:
+        return Objective(mu=self.mu, b_pull=self.basis_alpha, decay=self.lambda_)
+
+    def first_factors(self, peft_start: Factors) -> Factors:
+        if self.init == "peft":
+            return peft_start
+        b, a = peft_start
+        # A's first entry is a seeded draw that differs between stacks of layers.
+        draw = stream(self.seed, "basis", repr(a.flatten()[0].item())).standard_normal(b.shape)
+        return Factors(torch.linalg.qr(torch.from_numpy(draw)).Q.to(b), torch.zeros_like(a))
+
+    def combine(
+        self, clients: Sequence[Factors], weights: Weights, previous: Factors, server_round: int
+    ) -> Factors:
+        return svd(weighted_sum(clients, weights), previous.rank).orthonormal_b()

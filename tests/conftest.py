@@ -1,0 +1,64 @@
+"""Tiny models and data, made on the spot. Only the demo's test uses the Hub."""
+
+import os
+import tempfile
+
+os.environ["SUBSPACE_FL_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
+os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+import functools
+import logging
+
+import pytest
+import tiny
+
+from subspace_fl.config import parse
+from subspace_fl.console import log
+from subspace_fl.runs.folder import RunFolder
+from subspace_fl.server_app import run_in_process
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return functools.cache(lambda family: tiny.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def settings(model_folder, tmp_path_factory):
+    """The config of a small run of a task, with changes."""
+    folder = tmp_path_factory.mktemp("data")
+    for task in tiny.TASKS:
+        tiny.write_jsonl(folder / f"{task}.jsonl", tiny.rows(task, 60, seed=0))
+        tiny.write_jsonl(folder / f"{task}-eval.jsonl", tiny.rows(task, 16, seed=1))
+
+    def make(task="classification", family=None, **changes):
+        base = {
+            "model": model_folder(family or ("llama" if task == "instruction" else "bert")),
+            "data": str(folder / f"{task}.jsonl"),
+            "eval-data": str(folder / f"{task}-eval.jsonl"),
+            "num-clients": 3,
+            "num-server-rounds": 2,
+            "rank": 2,
+        }
+        return parse(base).replace(**changes)
+
+    return make
+
+
+@pytest.fixture
+def run(settings, tmp_path):
+    """Carry out a small run in this process, and return its folder."""
+
+    def carry_out(task="classification", name="run", **changes):
+        config = settings(task, output_dir=str(tmp_path / name), **changes)
+        return RunFolder.open(run_in_process(config, report=False))
+
+    return carry_out
+
+
+@pytest.fixture(autouse=True)
+def log_reaches_caplog():
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.INFO)

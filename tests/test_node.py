@@ -1,0 +1,58 @@
+"""What the server can and cannot make a deployed node do."""
+
+import json
+
+import pytest
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+
+from subspace_fl import client, client_app, node
+from subspace_fl.deploy.kit import write_kit
+from subspace_fl.errors import UserError
+from subspace_fl.flower.grids import InProcessGrid
+
+
+def greet(run, **operator):
+    InProcessGrid()  # gives messages their task identity
+    briefing = {
+        "run": json.dumps(run.as_dict()),
+        "run-id": "x",
+        "code": client.CODE,
+        "client": 0,
+    }
+    message = Message(RecordDict({"config": ConfigRecord(briefing)}), 5, "query")
+    return client_app.app(message, Context(1, 5, operator, RecordDict(), {}))
+
+
+@pytest.mark.parametrize("operator", [{}, {"name": "a"}, {"partition-id": 0, "num-partitions": 3}])
+def test_a_node_without_data_never_acts_as_a_simulated_one(settings, operator):
+    assert "--node-config" in greet(settings(), **operator).error.reason
+
+
+def test_the_run_config_chooses_no_file_and_no_device(settings):
+    run = settings(model="owner/model", init_adapter="/theirs", eval_split="test", device="cuda:3")
+    own = node.node_config(run, {"name": "a", "data": "/mine.csv"})
+    assert (own.data, own.eval_data, own.eval_split, own.init_adapter) == ("/mine.csv", "", "", "")
+    assert own.device == "auto"
+
+
+@pytest.mark.parametrize("model", ["/etc", "../x", "~/x", "tests"])
+def test_the_run_config_cannot_name_a_folder_as_the_model(settings, model):
+    with pytest.raises(UserError, match="must name a model"):
+        node.node_config(settings(model=model), {"name": "a", "data": "/mine.csv"})
+
+
+def test_a_bad_row_is_told_to_the_operator_alone(settings, tmp_path, caplog):
+    (data := tmp_path / "rows.csv").write_text("text,label\na,secret\n")
+    run = settings(labels="x,y")
+    reason = greet(run, name="a", data=str(data), model=run.model).error.reason
+    assert reason == "a: its data cannot be used; the node's own log has the details"
+    assert "row 2: the label 'secret'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("host", "names"), [("h; true", ["a"]), ("h", ["$(a)"]), ("h", ["../a"]), ("h", ["a", "A"])]
+)
+def test_a_kit_refuses_names_that_are_not_plain(tmp_path, host, names):
+    with pytest.raises(UserError):
+        write_kit(tmp_path / "kit", host, names, 8443, 8000)
+    assert not (tmp_path / "kit").exists()
