@@ -1,0 +1,3 @@
+from subspace_fl.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""`run` and `check`."""
+
+import shlex
+from pathlib import Path
+
+import typer
+
+from subspace_fl.commands import Assignments, ConfigFile
+from subspace_fl.console import show_log
+
+
+def run(file: ConfigFile = None, assignments: Assignments = None) -> None:
+    """Simulate a federated run in this process.
+
+    With no keys it is the demo. docs/configuration.md lists the keys.
+
+    Example: subspace-fl run --set data=tickets.csv --set model=FacebookAI/roberta-base
+    """
+    from subspace_fl import config, paths
+
+    settings = paths.resolve(config.load(file, assignments or ()), Path.cwd())
+    show_log()
+    try:
+        from subspace_fl.server_app import run_in_process
+
+        run_in_process(settings)
+    except KeyboardInterrupt:
+        if Path(settings.output_dir, "run.json").exists():
+            folder = shlex.quote(f"output-dir={settings.output_dir}")
+            print(f"\nStopped. To go on: subspace-fl run --set resume=true --set {folder}")
+        raise typer.Exit(130) from None
+
+
+def check(file: ConfigFile = None, assignments: Assignments = None) -> None:
+    """Validate a config and its data without training.
+
+    Shows a row as the model will see it, each client's size and label mix, and the bytes per round.
+    It loads the tokenizer, but no weights.
+
+    Example: subspace-fl check --set data=tickets.csv
+    """
+    from subspace_fl import config, paths
+    from subspace_fl.check import check as check_config
+
+    show_log()
+    check_config(paths.resolve(config.load(file, assignments or ()), Path.cwd()))

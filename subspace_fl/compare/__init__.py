@@ -1,0 +1,1 @@
+"""`subspace-fl compare`: many runs, chosen fairly, in one table."""

@@ -1,0 +1,33 @@
+"""The two yardsticks, as ordinary runs that train on as many examples as the federated run does."""
+
+import math
+from collections import Counter
+
+from subspace_fl.config import Config
+from subspace_fl.experiment import prepare
+from subspace_fl.strategies.fedavg import FedAvg
+
+
+def runs_for(yardstick: str, config: Config) -> dict[str, Config]:
+    """The runs that make up a result, by the name of their folder within its folder."""
+    if not yardstick:
+        return {"": config}
+    data, sampler = prepare(config).data, config.build(FedAvg)
+    rounds = range(1, config.num_server_rounds + 1)
+    turns = Counter(
+        client for number in rounds for client in sampler.sample(data.client_names, number)
+    )
+    alone = config.replace(min_replies=0, client_ranks="", evaluation="central")
+    if yardstick == "local-only":
+        # Each client trains as often as it would have been asked to, and is scored like the rest.
+        return {
+            f"client-{client}": alone.replace(
+                only_client=client, num_server_rounds=turns[client], eval_every=0
+            )
+            for client in data.client_names
+        }
+    sizes = [min(size, config.max_local_examples or size) for size in data.client_sizes().tolist()]
+    per_round = math.ceil(
+        sum(sizes[client] * count for client, count in turns.items()) / max(1, len(rounds))
+    )
+    return {"": alone.replace(pooled=True, max_local_examples=per_round)}

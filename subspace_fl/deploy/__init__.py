@@ -1,0 +1,1 @@
+"""Setting up a federation of real machines, and rehearsing it on one."""

@@ -1,0 +1,91 @@
+"""Certificates for the server and key pairs for the nodes."""
+
+import datetime
+import ipaddress
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+VALID_FOR = datetime.timedelta(days=730)
+
+
+def server_certificates(host: str) -> tuple[bytes, bytes, bytes]:
+    """(authority, server's certificate, server's key). The authority's key is never stored."""
+    authority_key, server_key = _new_key(), _new_key()
+    now = datetime.datetime.now(datetime.UTC)
+
+    def certify(
+        name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
+    ) -> bytes:
+        builder = x509.CertificateBuilder(
+            issuer_name=_name("subspace-fl authority"),
+            subject_name=_name(name),
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - datetime.timedelta(days=1),  # clocks differ
+            not_valid_after=now + VALID_FOR,
+        )
+        for extension in (
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()),
+            *extensions,
+        ):
+            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+            builder = builder.add_extension(extension, critical)
+        return builder.sign(authority_key, hashes.SHA384()).public_bytes(Encoding.PEM)
+
+    signs_certificates = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    addresses = [_address(name) for name in dict.fromkeys((host, "localhost", "127.0.0.1"))]
+    return (
+        certify(
+            "subspace-fl authority",
+            authority_key,
+            x509.BasicConstraints(True, 0),
+            signs_certificates,
+        ),
+        certify(
+            "subspace-fl server",
+            server_key,
+            x509.BasicConstraints(False, None),
+            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+            x509.SubjectAlternativeName(addresses),
+        ),
+        server_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()),
+    )
+
+
+def node_keys() -> tuple[bytes, bytes]:
+    """(private, public), in the OpenSSH form that Flower reads."""
+    key = _new_key()
+    return (
+        key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption()),
+        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH),
+    )
+
+
+def _new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP384R1())
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _address(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)

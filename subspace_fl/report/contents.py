@@ -1,0 +1,217 @@
+"""What a report shows, in order, and the sentence under each figure."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from subspace_fl.compare import table
+from subspace_fl.compare.plan import YARDSTICKS, describe
+from subspace_fl.compare.results import Comparison, run_folders
+from subspace_fl.console import duration
+from subspace_fl.report import curves, grids
+from subspace_fl.report.curves import Series
+from subspace_fl.report.page import Page, Section
+from subspace_fl.runs import files
+from subspace_fl.runs.folder import RunFolder
+
+# key: (axis label, how to read it)
+GEOMETRY = {
+    "basis_overlap": (
+        "basis overlap",
+        "At 1, every client's B spans the same directions as the new global B.",
+    ),
+    "update_cancellation_ratio": (
+        "share of the movement left after averaging",
+        "At 1 the clients moved the same way; the lower it is, the more they cancelled.",
+    ),
+    "update_pairwise_cosine": (
+        "cosine between clients' movements",
+        "Above 0 the clients helped each other in that round, and below 0 they worked against "
+        "each other.",
+    ),
+    "update_cross_terms": (
+        "cross terms of the mean movement",
+        "This is what pairs of clients add to the squared size of the mean movement; below 0 "
+        "is cancellation.",
+    ),
+    "aggregation_error": (
+        "aggregation error",
+        "This is what the server's rule lost, as a share of what the round gained; 0 is exact.",
+    ),
+    "client_drift": (
+        "client drift",
+        "This is the squared distance that clients went from the global adapter, which μ "
+        "holds down.",
+    ),
+}
+# For one run, a figure has room for related quantities.
+BESIDE = {
+    "update_cancellation_ratio": {
+        "update_cancellation_ratio": "this round's movement",
+        "cancellation_ratio": "whole adapters",
+    },
+    "update_pairwise_cosine": {
+        "update_pairwise_cosine": "between movements",
+        "update_client_global_cosine": "movement and the mean",
+        "pairwise_cosine": "between adapters",
+        "client_global_cosine": "adapter and the mean",
+    },
+    "update_cross_terms": {
+        "update_cross_terms": "cross terms",
+        "update_own_terms": "each client's own",
+    },
+}
+TABLE_NOTE = (
+    "Mean ± standard deviation over seeds, after the last round. Tuned values and the best "
+    "round are "
+    "chosen on validation rows, never on the rows reported. Overlap and the uncancelled share "
+    "are means "
+    "over rounds. Differences are paired by seed, with a 95% t interval."
+)
+LONGEST_VALUE = 300
+
+
+def for_run(folder: RunFolder) -> Path:
+    config, curve = folder.config(), folder.metrics()
+    scored: dict[str, Any] = next((row for row in reversed(curve) if "loss" in row), {})
+    scores = [
+        f"{key} {scored[key]:.3f}" for key in ("accuracy", "loss", "perplexity") if key in scored
+    ]
+    summary = (
+        f"{config.model} for {config.task}: {max(0, len(curve) - 1)} of {config.num_server_rounds} "
+        f"rounds in {duration(folder.progress().get('seconds', 0))}; "
+        f"{', '.join(scores) or 'no scores yet'}."
+    )
+    page = Page(folder.path, f"A run of {config.strategy}", summary)
+    series = Series(config.strategy, curves.look_of(config.strategy), [curve])
+    _learning(page, [series])
+    if by_client := scored.get("by_client"):
+        keys = list(next(iter(by_client.values())))
+        lines = [[name, *(f"{own[key]:.4g}" for key in keys)] for name, own in by_client.items()]
+        page.sections.append(Section("Scores by client", [["client", *keys], *lines]))
+    if (path := folder.path / "generations.json").exists():
+        keys = ["prompt", "before", "after", "reference"]
+        lines = [
+            [row.get(key, "")[-LONGEST_VALUE:] for key in keys] for row in files.read_json(path)
+        ]
+        page.sections.append(Section("Answers before and after", [keys, *lines]))
+    _geometry(page, [series])
+    _details(page, folder, "")
+    return page.write()
+
+
+def for_comparison(comparison: Comparison) -> Path:
+    table.write_files(comparison)
+    rows = comparison.rows
+    variations = list(dict.fromkeys(describe(row.varied) for row in rows))
+    series = [
+        Series(
+            row.label,
+            curves.look_of(row.name, variations.index(describe(row.varied))),
+            list(row.curves.values()),
+        )
+        for row in rows
+    ]
+    done, planned = sum(len(r.finals) for r in rows), sum(len(r.folders) for r in rows)
+    page = Page(
+        comparison.folder, "A comparison of methods", f"{done} of {planned} runs have finished."
+    )
+    page.sections.append(Section("Results", table.cells(comparison), TABLE_NOTE))
+    if comparison.failures:
+        page.sections.append(Section("Failed runs", [["run", "why"], *comparison.failures.items()]))
+    if len(varied := rows[0].varied) == 1 and isinstance(*varied.values(), int | float):  # type: ignore[call-arg]
+        _against_key(page, comparison, *varied)
+    federated = [line for line, row in zip(series, rows, strict=True) if row.name not in YARDSTICKS]
+    _learning(page, series, federated)
+    _geometry(page, federated)
+    ordered = sorted(rows, key=lambda row: (row.name in YARDSTICKS, row.name != "subspace-reg"))
+    for row in ordered:
+        for seed, path in row.folders.items():
+            if folders := run_folders(path):
+                config = folders[0].config()
+                page.summary = f"{config.model} on {Path(config.data).name}: {page.summary}"
+                _details(page, folders[0], f" ({row.label}, seed {seed})")
+                return page.write()
+    return page.write()
+
+
+def _learning(page: Page, series: Sequence[Series], sending: Sequence[Series] = ()) -> None:
+    page.sections.append(Section("Learning"))
+    banded = any(len(line.curves) > 1 for line in series)
+    bands = "; bands are one standard deviation over seeds." if banded else "."
+    has_accuracy = any(
+        "accuracy" in row for line in series for curve in line.curves for row in curve
+    )
+    metric = "accuracy" if has_accuracy else "loss"
+    for key, reading in (("accuracy", "Higher"), ("loss", "Lower")):
+        draw = partial(curves.by_round, [(line, key) for line in series], key)
+        page.figure(key, draw, f"{reading} is better, on rows that no client trained on{bands}")
+    draw = partial(
+        curves.by_round, [(line, metric) for line in sending or series], metric, by_bytes=True
+    )
+    page.figure(
+        f"{metric}-by-bytes", draw, "A line further left reaches the same score with less traffic."
+    )
+
+
+def _against_key(page: Page, comparison: Comparison, varied: str) -> None:
+    page.sections.append(Section(f"The effect of {varied}"))
+    shown = {comparison.metric: (comparison.metric, "This is the score after the last round.")}
+    shown |= {key: GEOMETRY[key] for key in ("client_drift", "update_cancellation_ratio")}
+    for key, (label, reading) in shown.items():
+        draw = partial(
+            curves.by_value, comparison.rows, varied, key, label, log=key == "client_drift"
+        )
+        page.figure(f"{key}-by-{varied}", draw, reading)
+
+
+def _geometry(page: Page, series: Sequence[Series]) -> None:
+    page.sections.append(Section("Geometry"))
+    for key, (label, reading) in GEOMETRY.items():
+        lines = [(line, key) for line in series]
+        if len(series) == 1 and key in BESIDE:
+            label = label.split()[0] if "cosine" in key else label.removeprefix("cross ")
+            lines = [
+                (Series(name, curves.quantity_look(index), series[0].curves), other)
+                for index, (other, name) in enumerate(BESIDE[key].items())
+            ]
+        page.figure(key, partial(curves.by_round, lines, label), reading)
+
+
+def _details(page: Page, folder: RunFolder, which: str) -> None:
+    geometry = folder.progress().get("geometry", {})
+    page.sections.append(Section(f"The last round{which}"))
+    page.figure(
+        "client-cosines",
+        partial(grids.cosines, geometry),
+        "Purple pairs of clients moved the same way, and orange pairs opposite ways.",
+    )
+    page.figure(
+        "overlap-by-layer",
+        partial(grids.layer_overlaps, geometry),
+        "The darker a layer, the further its clients' B turned from the shared subspace.",
+    )
+    curve = folder.metrics()
+    dropped = [[str(row["round"]), *drop] for row in curve for drop in row["dropped"].items()]
+    page.sections.append(Section(f"Clients{which}"))
+    page.figure(
+        "split",
+        partial(grids.split, folder.about["split"]),
+        "Each line is a client; the more its dark cells differ from the others', the stronger "
+        "the skew.",
+    )
+    page.figure(
+        "participation",
+        partial(grids.participation, curve),
+        "Each column shows whose updates went into that round.",
+    )
+    if dropped:
+        page.sections.append(Section("Dropped updates", [["round", "client", "why"], *dropped]))
+    settings = {
+        key: str(value)[:LONGEST_VALUE]
+        for key, value in folder.config().as_dict().items()
+        if value != ""
+    }
+    page.sections.append(Section(f"Config{which}", facts=settings))
+    page.sections.append(Section("Versions", facts=folder.about["versions"]))
