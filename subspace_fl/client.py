@@ -34,9 +34,9 @@ class Client:
         else:
             experiment, self._partition = prepare(node.node_config(run, context.node_config)), 0
             self._name = str(context.node_config["name"])
-            node.check_same_data(
-                run_id, self._name, [s.digest for s in experiment.data.stores.values()]
-            )
+            digests = [store.digest for store in experiment.data.stores.values()]
+            starting = self._asked.get("starting", False)
+            node.check_same_data(run_id, self._name, digests, starting=starting)
         self._config, self._task, self._data = experiment.config, experiment.task, experiment.data
         self._model = model_for(self._config)
         if not fingerprint.match(self._model.fingerprint, self._asked["base-model"]):

@@ -54,13 +54,15 @@ def node_config(run: Config, operator: Mapping[str, Any]) -> Config:
     return paths.resolve(parse(values), Path.cwd())
 
 
-def check_same_data(run_id: str, name: str, digests: list[str]) -> None:
+def check_same_data(run_id: str, name: str, digests: list[str], *, starting: bool) -> None:
     """Refuse to go on with a run on other data. The node keeps the digests: they never leave it."""
     memo = paths.cache_folder() / f"run-{hashlib.sha256(f'{run_id} {name}'.encode()).hexdigest()}"
-    if not memo.exists() or not memo.read_text():
-        memo.write_text(" ".join(digests))
-    elif memo.read_text().split() != digests:
-        raise DataChangedError("its data has changed since the run began")
+    known, line = memo.read_text().splitlines() if memo.exists() else [], " ".join(digests)
+    if line not in known:
+        if known and not starting:
+            raise DataChangedError("its data has changed since the run began")
+        with memo.open("a") as file:
+            file.write(f"{line}\n")
 
 
 def public_reason(error: Exception) -> str:

@@ -14,7 +14,7 @@ from subspace_fl.errors import UserError
 from subspace_fl.experiment import log_data, model_for, model_spec, prepare, task_for
 from subspace_fl.flower import engine
 from subspace_fl.flower.waiting import wait_for_nodes
-from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.folder import RunFolder, inherit
 
 app = ServerApp()
 
@@ -28,7 +28,7 @@ def main(grid: Grid, context: Context) -> None:
         for key, value in context.run_config.items()
         if key in grid.run.override_config or value != DEFAULTS.get(key)
     }
-    config, simulated = engine.resolve_paths(parse(given)), engine.is_simulation(context)
+    config, simulated = inherit(engine.resolve_paths(parse(given))), engine.is_simulation(context)
     if simulated:
         nodes = wait_for_nodes(grid, 1, config.round_timeout)
         grid.push_messages([Message(RecordDict(), node, "query.warm_up") for node in nodes])
@@ -45,7 +45,7 @@ def run_in_process(config: Config, *, report: bool = True) -> Path:
 def run(config: Config, grid: Grid, *, simulated: bool, report: bool = True) -> Path:
     """Carry out a run whose paths are absolute."""
     with RunFolder.claim(config) as folder:
-        config = warm_start.adopt_settings(folder.inherit(config))
+        config = warm_start.adopt_settings(config)
         log.info("%-10s %s", "folder", folder.path)
         _train(config, grid, folder, simulated=simulated)
         log.info("%-10s %s", "adapter", folder.adapter_path)
@@ -100,7 +100,7 @@ def _train(config: Config, grid: Grid, folder: RunFolder, *, simulated: bool) ->
             raise UserError(f"min-replies is above the number of clients, {len(clients.names)}.")
     else:
         clients = DeployedClients(grid, briefing, config.round_timeout)
-        clients.assemble(max(config.min_nodes, config.min_replies))
+        clients.assemble(max(config.min_nodes, config.min_replies), resuming=folder.started)
     strategy = config.build(method, ranks=clients.ranks, min_nodes=1)
     strategy.check_ranks(clients.ranks.values(), config.rank)
     state = folder.read_checkpoint() or first_adapter(config, model, strategy)

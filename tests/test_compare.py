@@ -91,6 +91,13 @@ def test_a_failed_run_does_not_end_the_rest_and_finished_ones_are_not_repeated(
     assert len(compare("flexlora", "client-ranks=1,2").rows[0].finals) == 2
 
 
+def test_other_settings_never_pass_as_finished_runs(compare, tmp_path, caplog):
+    compare("fedavg", "batch-size=4", seeds="1")
+    with pytest.raises(UserError, match="1 runs failed"):
+        compare("fedavg", seeds="1")
+    assert "batch-size was 4" in caplog.text and not Comparison(tmp_path / "out").rows[0].finals
+
+
 def test_workers_give_the_same_results(compare):
     alone, shared = (compare("fedavg", name=f"out{count}", workers=count) for count in (1, 2))
     assert alone.rows[0].curves == shared.rows[0].curves != {}
@@ -142,7 +149,7 @@ def test_an_unfinished_runs_report_opens_offline_with_any_labels(run, tmp_path):
     tags = Tags(page := write_report(folder.path)).found
     images = {attributes["alt"]: attributes["src"] for tag, attributes in tags if tag == "img"}
     assert "1 of 2 rounds" in page.read_text() and not {"script", "link"} & {tag for tag, _ in tags}
-    assert len(images) == 13 and all(source.startswith("data:") for source in images.values())
+    assert len(images) == 14 and all(source.startswith("data:") for source in images.values())
     assert all((folder.path / "figures" / f"{name}.pdf").exists() for name in images)
 
 

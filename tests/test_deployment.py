@@ -6,10 +6,12 @@ The tests run in order on one federation, since starting one takes a while.
 import json
 import ssl
 import subprocess
+import sys
 from contextlib import ExitStack, closing
 from http.client import HTTPSConnection
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import tiny
 import torch
@@ -231,3 +233,17 @@ def test_no_text_of_a_row_reached_the_server(site):
         server += [path for path in (site.folder / name).rglob("*") if path.is_file()]
     assert "num-examples" in server[0].read_text()
     assert not [path for path in server if MARKER.encode() in path.read_bytes()]
+
+
+def test_the_rehearsal_runs_from_any_folder_and_stops_cleanly(site, settings, tmp_path):
+    for node in site.nodes.values():
+        node.close()
+    config = settings("instruction", num_server_rounds=1, output_dir="out")
+    (tmp_path / "run.toml").write_text(config.to_toml())
+    subprocess.run(
+        [sys.executable, "-m", "subspace_fl", "rehearse", "run.toml"], cwd=tmp_path, check=True
+    )
+    folder = RunFolder(tmp_path / "out")
+    assert folder.metrics()[1]["by_client"].keys() == {"north", "south", "west"}
+    assert not (folder.path / "generations.json").exists()
+    assert not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(tmp_path)]

@@ -49,6 +49,15 @@ def test_a_bad_row_is_told_to_the_operator_alone(settings, tmp_path, caplog):
     assert "row 2: the label 'secret'" in caplog.text
 
 
+def test_a_node_remembers_its_data_for_the_whole_run():
+    for digest in ("mine", "a namesake's on this machine"):
+        node.check_same_data("run", "a", [digest], starting=True)
+    node.check_same_data("run", "a", ["mine"], starting=False)
+    node.check_same_data("run", "late", ["new"], starting=False)
+    with pytest.raises(UserError, match="has changed"):
+        node.check_same_data("run", "a", ["edited"], starting=False)
+
+
 @pytest.mark.parametrize(
     ("host", "names"), [("h; true", ["a"]), ("h", ["$(a)"]), ("h", ["../a"]), ("h", ["a", "A"])]
 )

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from subspace_fl import config, diagnostics
 from subspace_fl.errors import UserError
-from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.folder import RunFolder, inherit
 from subspace_fl.server_app import run_in_process
 
 
@@ -103,7 +103,7 @@ def test_resuming_refuses_another_experiment_by_name(run, tmp_path):
 def test_resuming_needs_only_the_folder(run):
     folder = run(mu=0.5)
     keys = {"output-dir": str(folder.path), "resume": True, "num-server-rounds": 3}
-    run_in_process(config.parse(keys), report=False)
+    run_in_process(inherit(config.parse(keys)), report=False)
     assert folder.metrics() == run(name="whole", mu=0.5, num_server_rounds=3).metrics()
 
 

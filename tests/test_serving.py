@@ -64,9 +64,16 @@ def test_a_moved_run_evaluates_to_its_final_scores(run, command, tmp_path, task)
     assert scores["rows"] == 16 and scores["loss"] == pytest.approx(final["loss"], rel=1e-6)
 
 
-@pytest.mark.parametrize("family", ["roberta", "bert", "modernbert", "deberta-v2", "llama"])
-def test_an_exported_classifier_predicts_as_the_run_does(run, command, tmp_path, family):
-    folder = run(family=family, learning_rate=1e-2)
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        *((f, False) for f in ("roberta", "bert", "modernbert", "deberta-v2", "llama")),
+        ("roberta", True),
+        ("gpt2", True),
+    ],
+)
+def test_an_exported_classifier_predicts_as_the_run_does(run, command, tmp_path, family, quantize):
+    folder = run(family=family, learning_rate=1e-2, quantize=quantize)
     texts = ["the old cat", "007", "very small green one"]
     (tmp_path / "new.csv").write_text("\n".join(["Text", *texts]))
     ours = [

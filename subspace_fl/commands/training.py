@@ -17,8 +17,9 @@ def run(file: ConfigFile = None, assignments: Assignments = None) -> None:
     Example: subspace-fl run --set data=tickets.csv --set model=FacebookAI/roberta-base
     """
     from subspace_fl import config, paths
+    from subspace_fl.runs.folder import inherit
 
-    settings = paths.resolve(config.load(file, assignments or ()), Path.cwd())
+    settings = inherit(paths.resolve(config.load(file, assignments or ()), Path.cwd()))
     show_log()
     try:
         from subspace_fl.server_app import run_in_process

@@ -86,7 +86,9 @@ def export(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target.absolute()} already exists and is not an empty folder.")
     folder, config = _open(run, ["precision=float32", "device=cpu", *(assignments or ())])
-    _load(folder, config.replace(fast_path=False)).export(target.absolute())
+    _load(folder, config.replace(fast_path=False, quantize=False)).export(
+        target.absolute(), as_quantized=config.quantize
+    )
     print(target.absolute())
 
 
@@ -101,8 +103,14 @@ def _open(run: Path, assignments: list[str] | None, data: str = "") -> "tuple[Ru
         raise UserError(f"{folder.path} has no adapter yet.")
     changes = dict(map(split_assignment, assignments or ()))
     # What the run was trained on, and where, has no say here.
-    local = {"device": "auto", "gradient-checkpointing": False, "skip-bad-rows": False}
-    config = parse(folder.config().as_dict() | local | changes | ({"data": data} if data else {}))
+    local: dict[str, object] = {
+        "device": "auto",
+        "gradient-checkpointing": False,
+        "skip-bad-rows": False,
+    }
+    trained = folder.config()
+    local["data-split"] = trained.eval_split or "validation"
+    config = parse(trained.as_dict() | local | changes | ({"data": data} if data else {}))
     for key in changes:
         if key not in SETTABLE and not key.endswith("-column"):
             raise UserError(

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import tomllib
+import warnings
 from pathlib import Path
 
 from flwr.app import Context
@@ -18,6 +19,9 @@ from subspace_fl.errors import UserError
 
 _SIMULATION_FLAG = "SUBSPACE_FL_SIMULATION"
 LAUNCH_FOLDER = Path.cwd()
+
+# Flower shows all deprecation warnings, and PyTorch raises this one about its own code.
+warnings.filterwarnings("ignore", r"`torch\.jit\.script", DeprecationWarning)
 
 if Path(sys.argv[0]).stem == "flwr-simulation":
     os.environ[_SIMULATION_FLAG] = "1"  # Ray's workers inherit it

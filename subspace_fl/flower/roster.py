@@ -27,10 +27,11 @@ class DeployedClients(Clients):
         self._nodes: dict[int, int] = {}  # by client
         self._greetings: dict[str, int] = {}  # unanswered: message id -> node
         self._refused_at: dict[int, float] = {}
-        self._assembled = False
+        self._assembled = self._starting = False
 
-    def assemble(self, wanted: int) -> None:
+    def assemble(self, wanted: int, *, resuming: bool) -> None:
         """Wait for enough nodes, and then for the other connected ones, which are only slower."""
+        self._starting = not resuming
         started = reminded = time.monotonic()
         wait_for_nodes(self, wanted, self.timeout)
         while self._greetings and time.monotonic() < started + self.timeout:
@@ -39,7 +40,7 @@ class DeployedClients(Clients):
                 log.info("Waiting for %d more nodes to read their data.", len(self._greetings))
             time.sleep(self.poll_interval)
             self.get_node_ids()
-        self._assembled = True
+        self._assembled, self._starting = True, False
 
     def get_node_ids(self) -> list[int]:
         online = set(self.engine.get_node_ids())
@@ -55,7 +56,7 @@ class DeployedClients(Clients):
         now = time.monotonic()
         resting = {node for node, when in self._refused_at.items() if now < when + ASK_AGAIN_AFTER}
         for node in online - resting - {*self._nodes.values(), *self._greetings.values()}:
-            greeting = self._brief(node, MessageType.QUERY, {}, {})
+            greeting = self._brief(node, MessageType.QUERY, {"starting": self._starting}, {})
             self._greetings |= {key: node for key in self.engine.push_messages([greeting]) if key}
         return list(self._nodes)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from subspace_fl.compare import table
@@ -22,7 +23,7 @@ GEOMETRY = {
         "At 1, every client's B spans the same directions as the new global B.",
     ),
     "update_cancellation_ratio": (
-        "share of the movement left after averaging",
+        "uncancelled share",
         "At 1 the clients moved the same way; the lower it is, the more they cancelled.",
     ),
     "update_pairwise_cosine": (
@@ -153,6 +154,14 @@ def _learning(page: Page, series: Sequence[Series], sending: Sequence[Series] = 
     page.figure(
         f"{metric}-by-bytes", draw, "A line further left reaches the same score with less traffic."
     )
+    draw = partial(
+        curves.by_round, [(line, "train_loss") for line in series], "clients' training loss"
+    )
+    page.figure(
+        "train_loss",
+        draw,
+        "Far below the loss above, it means that clients fit only their own rows.",
+    )
 
 
 def _against_key(page: Page, comparison: Comparison, varied: str) -> None:
@@ -209,7 +218,7 @@ def _details(page: Page, folder: RunFolder, which: str) -> None:
     if dropped:
         page.sections.append(Section("Dropped updates", [["round", "client", "why"], *dropped]))
     settings = {
-        key: str(value)[:LONGEST_VALUE]
+        key: shorten(str(value), LONGEST_VALUE)
         for key, value in folder.config().as_dict().items()
         if value != ""
     }

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.figure import Figure
@@ -60,7 +61,14 @@ def cosines(geometry: Mapping[str, Any]) -> Figure | None:
     if len(names) < 2:
         return None
     values = np.array(geometry["update_cosines"], float)
-    figure, axes = _grid(values, names, names, (5.2, 3.6), "cosine", cmap="PuOr", vmin=-1, vmax=1)
+    np.fill_diagonal(values, np.nan)  # always 1, which would wash out the rest
+    reach = np.abs(np.nan_to_num(values)).max() or 1
+    colours = {
+        "cmap": colormaps["PuOr"].with_extremes(bad="#d9d9d9"),
+        "vmin": -reach,
+        "vmax": reach,
+    }
+    figure, axes = _grid(values, names, names, (5.2, 3.6), "cosine of movements", **colours)
     axes.set(xlabel="client", ylabel="client")
     return figure
 

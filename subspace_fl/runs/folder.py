@@ -28,7 +28,7 @@ FREE_ON_RESUME = {
     *("num-server-rounds", "output-dir", "resume", "trackers", "eval-every"),
     *("device", "max-tokens-per-pass", "gradient-checkpointing", "fast-path"),
     *("min-nodes", "round-timeout", "max-failed-rounds"),
-    *("model", "data", "eval-data", "init-adapter"),
+    *("model", "data", "eval-data"),
 }
 
 
@@ -113,10 +113,6 @@ class RunFolder:
     def finished(self) -> bool:
         return len(self.metrics()) > self.config().num_server_rounds
 
-    def inherit(self, config: Config) -> Config:
-        """On resuming, keys that are not given keep the run's values."""
-        return parse(self.config().as_dict() | config.given()) if self.started else config
-
     def check_unchanged(self, config: Config, data: "FederatedData | None", base: bytes) -> None:
         """Refuse to resume with anything that alters the experiment."""
         if not self.started:
@@ -200,6 +196,13 @@ class RunFolder:
             raise UserError(
                 f"{self.path} is not empty and holds no run. Choose another output-dir."
             )
+
+
+def inherit(config: Config) -> Config:
+    """On resuming, keys that are not given keep the run's values."""
+    folder = RunFolder(Path(config.output_dir))
+    resuming = config.resume and folder.started
+    return parse(folder.config().as_dict() | config.given()) if resuming else config
 
 
 def _digests(data: "FederatedData | None") -> dict[str, str]:

@@ -3,10 +3,12 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
+from transformers.pytorch_utils import Conv1D
 
 from subspace_fl.config import Config, items
 from subspace_fl.console import log
@@ -22,6 +24,7 @@ from subspace_fl.runs.folder import RunFolder
 from subspace_fl.tasks import Instruction
 from subspace_fl.training import fingerprint, loop
 from subspace_fl.training.generation import generate
+from subspace_fl.training.model import LoraModel, load_model
 
 PROMPTS_AT_ONCE = 8
 
@@ -72,9 +75,12 @@ class TrainedRun:
         if reader.skipped:
             log.warning("%d bad rows skipped, such as %s", reader.skipped, reader.first_skipped)
 
-    def export(self, target: Path) -> None:
+    def export(self, target: Path, *, as_quantized: bool) -> None:
         """Write the merged model, which spoils this object's own."""
+        if as_quantized:
+            self._round_base_to_four_bits()
         merged = self._model.peft.merge_and_unload()
+        load_model.cache_clear()
         if self._labels:
             merged.config.id2label = dict(enumerate(self._labels))
             merged.config.label2id = {label: index for index, label in enumerate(self._labels)}
@@ -88,6 +94,17 @@ class TrainedRun:
             peft_folder.tokenizer_to_save(self._task).save_pretrained(draft)
             shutil.copy(self._folder.config_path, draft / "training-config.toml")
             draft.replace(target)
+
+    def _round_base_to_four_bits(self) -> None:
+        """The adapter was trained on these weights. Merging into 4 bits would round it away."""
+        from bitsandbytes.functional import dequantize_4bit
+
+        quantized = LoraModel(replace(self._model.spec, quantize=True))
+        for name, weight in quantized.module.named_parameters():
+            if hasattr(weight, "quant_state"):
+                own = self._model.module.get_submodule(name.removesuffix(".weight"))
+                rounded = dequantize_4bit(weight.data, weight.quant_state)
+                own.weight.data.copy_(rounded.T if isinstance(own, Conv1D) else rounded)
 
     def _predict(self, rows: Sequence[Any], new_tokens: int) -> list[dict[str, Any]]:
         task = self._task

@@ -94,6 +94,7 @@ def install(model: Any) -> None:
     AttentionMaskInterface.register("packed", sdpa_mask)
     model.config._attn_implementation = "packed"
     layers = next(part for part in model.base_model.modules() if isinstance(part, nn.ModuleList))
+    model.base_model.register_forward_pre_hook(_skip_mask, with_kwargs=True)
     layers[0].register_forward_pre_hook(_pack_input, with_kwargs=True)
     for layer in layers:
         layer.register_forward_pre_hook(_pack_rotations, with_kwargs=True)
@@ -116,6 +117,13 @@ def _attention(
         dropout=options.get("dropout", 0.0),
     )
     return output[None], None
+
+
+def _skip_mask(_: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Packed attention has its own masks. Building the padded one would also wait for the GPU."""
+    if kwargs.get("packing"):
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"][:, None, None]}
+    return None
 
 
 def _pack_input(_: nn.Module, args: Any, kwargs: Any) -> Any:
