@@ -22,6 +22,8 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 DEMO = "demo"
 TRACKERS = ("tensorboard", "wandb")
+# Of the factors and of the head. A new classifier has far to go; a single score is easily upset.
+RATES = {"classification": (1e-3, 1e-2), "multiple-choice": (3e-4, 3e-4), "instruction": (3e-4, 0.0)}
 
 
 class Config(BaseModel):
@@ -85,8 +87,8 @@ class Config(BaseModel):
     local_epochs: Positive = 1
     max_local_examples: Count = 0
     batch_size: Positive = 8
-    learning_rate: Weight = 1e-3
-    head_learning_rate: Weight = 1e-2
+    learning_rate: Weight | Literal["auto"] = "auto"
+    head_learning_rate: Weight | Literal["auto"] = "auto"
     max_grad_norm: Weight = 1.0
 
     num_server_rounds: Count = 10
@@ -171,6 +173,11 @@ class Config(BaseModel):
         renamed = {name.rstrip("_").replace("_", "-"): value for name, value in changes.items()}
         return parse(self.given() | renamed)
 
+    def with_task(self, task: str) -> "Config":
+        """With the task settled, and the learning rates that were left to it."""
+        rates = zip(("learning_rate", "head_learning_rate"), RATES[task], strict=True)
+        return self.replace(task=task, **{k: rate for k, rate in rates if getattr(self, k) == "auto"})
+
     def build(self, kind: type[T], **extra: Any) -> T:
         """An instance of a dataclass, with the fields that share a key's name filled from here."""
         names = {field.name for field in fields(kind)} & set(type(self).model_fields)  # type: ignore[arg-type]
@@ -191,7 +198,8 @@ def parse(values: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(dict(values))
     except ValidationError as error:
-        raise UserError("\n".join(map(_explain, error.errors()))) from None
+        first_by_key = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
+        raise UserError("\n".join(map(_explain, reversed(first_by_key.values())))) from None
 
 
 def load(file: Path | None, assignments: Iterable[str] = ()) -> Config:

@@ -28,7 +28,7 @@ def prepare(config: Config) -> Experiment:
     from subspace_fl.data.sources import find_sources
 
     first = find_sources(config.data, config.data_config, config.data_split)[0]
-    config = config.replace(task=Reader(config).task_of(first))
+    config = config.with_task(Reader(config).task_of(first))
     task = task_for(config)
 
     from subspace_fl.data.federated import FederatedData

@@ -118,4 +118,4 @@ def _for_deployment(config: Config) -> Config:
     task = "classification" if config.task == "auto" and config.labels else config.task
     if task == "auto" or (task == "classification" and len(items(config.labels)) < 2):
         raise UserError("A deployed run needs task, and for classification also its labels.")
-    return config.replace(task=task, evaluation="federated")
+    return config.with_task(task).replace(evaluation="federated")

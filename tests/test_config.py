@@ -18,6 +18,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
         ("strategy=fedavgg", "Did you mean 'fedavg'?"),
         ("task=clasification", "Did you mean 'classification'?"),
         ("mu=-1", "mu cannot be '-1'"),
+        ("learning-rate=fast", "learning-rate cannot be 'fast': input should be a valid number"),
         ("mu=nan", "finite"),
         ("rank=2.5", "rank cannot be '2.5'"),
         ("fraction-train=0", "greater than 0"),
