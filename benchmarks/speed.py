@@ -6,6 +6,7 @@ Without --data it uses random weights and tokens, and needs no Flower, `datasets
 """
 
 import argparse
+import logging
 import multiprocessing
 import resource
 import sys
@@ -231,7 +232,7 @@ def main(options):
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -23,7 +23,11 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 DEMO = "demo"
 TRACKERS = ("tensorboard", "wandb")
 # Of the factors and of the head. A new classifier has far to go; a single score is easily upset.
-RATES = {"classification": (1e-3, 1e-2), "multiple-choice": (3e-4, 3e-4), "instruction": (3e-4, 0.0)}
+RATES = {
+    "classification": (1e-3, 1e-2),
+    "multiple-choice": (3e-4, 3e-4),
+    "instruction": (3e-4, 0.0),
+}
 
 
 class Config(BaseModel):
@@ -72,6 +76,7 @@ class Config(BaseModel):
 
     strategy: str = "subspace-reg"
     mu: Weight = 0.05
+    mu_share: Weight = 0.0
     basis_alpha: Weight = 0.01
     lambda_: Weight = 1e-5
     init: Literal["orthonormal", "peft"] = "orthonormal"
@@ -176,7 +181,9 @@ class Config(BaseModel):
     def with_task(self, task: str) -> "Config":
         """With the task settled, and the learning rates that were left to it."""
         rates = zip(("learning_rate", "head_learning_rate"), RATES[task], strict=True)
-        return self.replace(task=task, **{k: rate for k, rate in rates if getattr(self, k) == "auto"})
+        return self.replace(
+            task=task, **{k: rate for k, rate in rates if getattr(self, k) == "auto"}
+        )
 
     def build(self, kind: type[T], **extra: Any) -> T:
         """An instance of a dataclass, with the fields that share a key's name filled from here."""

@@ -10,6 +10,9 @@ class Objective:
     """Which factors train, and the penalty added to the task's loss. Averaged over LoRA layers:
 
     mu/2·‖ΔW − ΔW_g‖² + a_pull/2·‖A − A_g‖² + b_pull/2·‖B − B_g‖² + decay/2·(‖A‖² + ‖B‖²)
+
+    A `mu_share` takes the place of `mu`: at each step, μ is whatever makes its term's gradient
+    that share of the task's gradient, in norm.
     """
 
     trained_factors: str = "ab"
@@ -17,6 +20,7 @@ class Objective:
     a_pull: float = 0.0
     b_pull: float = 0.0
     decay: float = 0.0
+    mu_share: float = 0.0
 
     def to_config(self) -> dict[str, Any]:
         return {name.replace("_", "-"): value for name, value in asdict(self).items()}

@@ -10,7 +10,7 @@ import torch
 from flwr.app import Array, Error, Message
 
 from subspace_fl.errors import UserError
-from subspace_fl.flower import wire
+from subspace_fl.flower import grids, wire
 from subspace_fl.strategies import SubspaceReg
 from subspace_fl.training import loop
 
@@ -107,6 +107,14 @@ def test_too_few_replies_fail_the_run(run, poison, every, least):
     poison(every)
     with pytest.raises(UserError, match=r"(?s)3 times in a row.*NaN"):
         run(min_replies=least)
+
+
+def test_a_dead_simulation_worker_ends_the_run_instead_of_biasing_it(run, monkeypatch):
+    monkeypatch.setattr(
+        grids, "app", lambda message, _: Message(Error(0, "actor died"), reply_to=message)
+    )
+    with pytest.raises(UserError, match=r"(?s)actor died.*resume=true"):
+        run()
 
 
 @pytest.mark.parametrize("layout", ['{"x": [2, 2]}', '{"x": [-1]}', "[]", '{"x": "ab"}', "{"])

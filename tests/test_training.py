@@ -80,11 +80,12 @@ def test_drift_falls_as_one_over_mu_squared():
     assert np.diff(np.log10(drifts)) == pytest.approx([-2, -2], abs=0.05)
 
 
-def test_local_training_equals_a_stock_loop_with_the_dense_penalty(settings):
+@pytest.mark.parametrize("pull", [{"mu": 3}, {"mu_share": 0.4}])
+def test_local_training_equals_a_stock_loop_with_the_dense_penalty(settings, pull):
     experiment = prepare(settings("multiple-choice", "llama"))
     task, rows = experiment.task, experiment.data.evaluation
     schedule = loop.Schedule(2, batch_size=6, learning_rate=1e-2, max_grad_norm=0.5)
-    objective = Objective(mu=3, b_pull=0.5, decay=1e-2)
+    objective = Objective(**pull, b_pull=0.5, decay=1e-2)
     model = model_for(experiment.config)
     start = model.new_adapter(2, seed=0)
     model.load(start, 4)
@@ -100,16 +101,17 @@ def test_local_training_equals_a_stock_loop_with_the_dense_penalty(settings):
     norm = torch.nn.utils.get_total_norm
     for batch in loop.batches(len(rows), schedule, 5):
         (task.score(plain.forward, list(rows[batch])).loss / len(batch)).backward()
-        of_mu = torch.autograd.grad(dense_penalty(Objective(mu=3), pairs, references, 2), tensors)
-        share = norm(of_mu) / norm([tensor.grad for tensor in tensors])
-        dense_penalty(objective, pairs, references, 2).backward()
+        of_mu = torch.autograd.grad(dense_penalty(Objective(mu=1), pairs, references, 2), tensors)
+        unit_share = (norm(of_mu) / norm([tensor.grad for tensor in tensors])).item()
+        mu = objective.mu or (unit_share and objective.mu_share / unit_share)
+        dense_penalty(dataclasses.replace(objective, mu=mu), pairs, references, 2).backward()
         torch.nn.utils.clip_grad_norm_(tensors, 0.5)
         optimizer.step()
         optimizer.zero_grad()
     for name, tensor in plain.parameters.items():
         torch.testing.assert_close(trained[name], tensor.detach(), atol=1e-4, rtol=0)
     assert (metrics["steps"], metrics["examples"]) == (6, 32)
-    assert metrics["penalty_gradient_share"] == pytest.approx(share.item(), rel=1e-3)
+    assert metrics["penalty_gradient_share"] == pytest.approx(mu * unit_share, rel=1e-3)
 
 
 @pytest.mark.parametrize("task", ["instruction", "multiple-choice"])

@@ -13,7 +13,8 @@ from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from stock import Stock
 from transformers import AutoTokenizer
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 load_model = functools.cache(lambda name: Stock(name, "classification"))
 
 

@@ -113,9 +113,15 @@ class SimulatedClients(Clients):
         return next(self._nodes)
 
     def _translate(self, reply: Message) -> RecordDict | Error:
-        # What stops one simulated client is the user's to fix, and would bias the run if dropped.
+        # Dropping a failed client would bias the run, and Ray does not replace a dead worker.
         if reply.has_error() and reply.error.code == CLIENT_FAILED:
             raise UserError(reply.error.reason)
+        if reply.has_error():
+            raise UserError(
+                f"A simulated client failed: {reply.error.reason[:1500]}\nIf memory ran out, use "
+                "fewer nodes or a lower max-tokens-per-pass. resume=true goes on from the "
+                "last round."
+            )
         return super()._translate(reply)
 
 

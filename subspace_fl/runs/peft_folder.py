@@ -16,7 +16,17 @@ from subspace_fl.training.model import LoraModel, head_settings
 
 WEIGHTS = "adapter_model.safetensors"
 CARD_KEYS = (
-    *("task", "strategy", "mu", "basis-alpha", "lambda", "rank", "lora-alpha", "num-server-rounds"),
+    *(
+        "task",
+        "strategy",
+        "mu",
+        "mu-share",
+        "basis-alpha",
+        "lambda",
+        "rank",
+        "lora-alpha",
+        "num-server-rounds",
+    ),
     *("fraction-train", "local-epochs", "max-local-examples", "batch-size", "learning-rate"),
     *("head-learning-rate", "max-length", "quantize", "seed"),
 )

@@ -18,6 +18,7 @@ from subspace_fl.strategies.base import LoraStrategy, Weights
 @dataclass(kw_only=True)
 class SubspaceReg(LoraStrategy):
     mu: float = 0.05
+    mu_share: float = 0.0  # if set, it decides μ
     basis_alpha: float = 0.01
     lambda_: float = 1e-5
     init: str = "orthonormal"
@@ -25,7 +26,8 @@ class SubspaceReg(LoraStrategy):
     singular_values_in = "a"
 
     def objective(self, server_round: int, layer_count: int) -> Objective:
-        return Objective(mu=self.mu, b_pull=self.basis_alpha, decay=self.lambda_)
+        mu = 0.0 if self.mu_share else self.mu
+        return Objective(mu=mu, mu_share=self.mu_share, b_pull=self.basis_alpha, decay=self.lambda_)
 
     def first_factors(self, peft_start: Factors) -> Factors:
         if self.init == "peft":

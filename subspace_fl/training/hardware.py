@@ -1,6 +1,7 @@
 """Choosing the device and the precision by what the machine has."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,8 +43,11 @@ def describe(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)"
 
 
-def reuse_freed_memory() -> None:
-    """Have glibc keep freed tensors' pages: faulting them in again costs as much as using them."""
+def tune_cpu_memory() -> None:
+    # oneDNN keeps a kernel for each shape it has met, which adds up to gigabytes over a run.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")
+    # Have glibc keep freed tensors' pages: faulting them in again costs as much as using them.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         libc = ctypes.CDLL(None)

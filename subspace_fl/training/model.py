@@ -55,7 +55,7 @@ class LoraModel:
         for name in self._heads:
             base.get_submodule(name).float()
         if spec.gradient_checkpointing:
-            base.gradient_checkpointing_enable({"use_reentrant": False})
+            base.activation_checkpointing_enable()
 
         self.peft: Any = get_peft_model(base, self.lora_config(rank=1, lora_alpha=1))
         self.module = base

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from subspace_fl.adapter import Adapter, is_trained, layer_groups, role, stack, unstack
 from subspace_fl.lowrank import Factors
@@ -47,27 +48,39 @@ class AdapterOptimizer:
 
     def step(self, max_grad_norm: float) -> None:
         """Add the penalty's gradient to the task's, clip the sum, and move."""
-        if self._objective != Objective(self._objective.trained_factors):
+        objective = self._objective
+        if objective.mu_share:
+            pulls = list(self._penalty_gradients(Objective(mu=1.0)))
+            weight = (
+                objective.mu_share * get_total_norm(self._task_gradients()) / get_total_norm(pulls)
+            )
+            for gradient, pull in zip(self._task_gradients(), pulls, strict=True):
+                gradient.addcmul_(pull, weight.nan_to_num(0, 0))  # at the reference nothing pulls
+        if objective.mu or objective.a_pull or objective.b_pull or objective.decay:
             for gradient, extra in zip(
-                self._task_gradients(), self._penalty_gradients(self._objective), strict=True
+                self._task_gradients(), self._penalty_gradients(objective), strict=True
             ):
                 gradient.add_(extra, alpha=1 / self._layer_count)
         if max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(self._factors + self._head, max_grad_norm, foreach=True)
+            clip_grad_norm_(self._factors + self._head, max_grad_norm, foreach=True)
         self._adamw.step()
         self._adamw.zero_grad(set_to_none=False)
 
     def mu_gradient_share(self) -> float | None:
         """The μ term's gradient norm over the task's, on the factors. Call it before `step`."""
         objective = self._objective
+        if objective.mu_share:
+            moved = any(pull.any() for pull in self._penalty_gradients(Objective(mu=1.0)))
+            return objective.mu_share * moved
         if objective.mu:
             term = Objective(mu=objective.mu)
         elif objective.a_pull:  # FedProx's μ weighs the factors themselves
             term = Objective(a_pull=objective.a_pull, b_pull=objective.b_pull)
         else:
             return None
-        norm = torch.nn.utils.get_total_norm
-        share = norm(self._penalty_gradients(term)) / norm(self._task_gradients())
+        share = get_total_norm(self._penalty_gradients(term)) / get_total_norm(
+            self._task_gradients()
+        )
         return share.item() / self._layer_count if share.isfinite() else None
 
     def trained_tensors(self) -> Adapter:

@@ -18,6 +18,8 @@ class Penalty:
     """
 
     def __init__(self, model: nn.Module, objective: Objective) -> None:
+        if objective.mu_share:
+            raise ValueError("mu_share depends on the task's gradient, so it is no term of a loss.")
         self.objective = objective
         by_shape = defaultdict(list)
         for pair, scale in _lora_layers(model):

@@ -10,7 +10,7 @@ def accelerate(model: Any) -> tuple[bool, str]:
     """Switch on what suits the model. Returns whether it takes packed rows, and a log phrase."""
     linear.fuse_lora_layers(model)
     if model.device.type == "cpu":
-        hardware.reuse_freed_memory()
+        hardware.tune_cpu_memory()
         dropout.replace_dropout(model)
     if not packing.supports(model):
         return False, f"padded batches (no packed path for this {model.config.model_type} model)"

@@ -115,14 +115,15 @@ def _forward(layer: Any, frozen: FrozenWeight, x: Tensor) -> Tensor:
     )
 
 
-def fuse_lora_layers(model: nn.Module) -> None:
+def fuse_lora_layers(model: Any) -> None:
     """Quantised layers keep PEFT's own forward. So does a pooler, which an adapter may replace."""
     layers: list[Any] = [
         module
         for name, module in model.named_modules()
         if type(module) is lora.Linear and ".pooler." not in name
     ]
-    pack = sum(layer.base_layer.weight.nbytes for layer in layers) <= PACK_UP_TO_BYTES
+    small = sum(layer.base_layer.weight.nbytes for layer in layers) <= PACK_UP_TO_BYTES
+    pack = small and not model.is_activation_checkpointing  # which says that memory is short
     for layer in layers:
         weight = layer.base_layer.weight
         frozen = FrozenWeight(weight.T if layer.fan_in_fan_out else weight, pack=pack)
