@@ -15,16 +15,14 @@ from subspace_fl.objective import Objective
 from subspace_fl.seeds import derive_seed
 from subspace_fl.training import fingerprint, loop
 
-CODE = paths.code_digest()
-
 
 class Client:
     """The partition that a message names or, in a deployment, the node's own data."""
 
     def __init__(self, content: RecordDict, context: Context) -> None:
         self._content = content
-        self._asked: Any = content.config_records["config"]
-        if self._asked["code"] != CODE:
+        self._asked: dict[str, Any] = dict(content.config_records["config"])
+        if self._asked["code"] != paths.code_digest():
             raise node.NodeConfigError(
                 "The client runs other code than the app that was submitted."
             )

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from datetime import datetime
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -52,8 +53,9 @@ def cache_folder() -> Path:
     return folder
 
 
+@cache
 def code_digest(package: Path = PACKAGE) -> str:
-    """Equal for two copies of the same source."""
+    """Equal for two copies of the same source. Later edits do not change what a process runs."""
     digest = hashlib.sha256()
     for file in sorted(package.rglob("*.py")):
         digest.update(file.relative_to(package).as_posix().encode() + file.read_bytes())

@@ -5,7 +5,7 @@ import json
 import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
-from subspace_fl import client, client_app, node
+from subspace_fl import client_app, node, paths
 from subspace_fl.deploy.kit import write_kit
 from subspace_fl.errors import UserError
 from subspace_fl.flower.grids import InProcessGrid
@@ -16,7 +16,7 @@ def greet(run, **operator):
     briefing = {
         "run": json.dumps(run.as_dict()),
         "run-id": "x",
-        "code": client.CODE,
+        "code": paths.code_digest(),
         "client": 0,
     }
     message = Message(RecordDict({"config": ConfigRecord(briefing)}), 5, "query")

@@ -34,11 +34,11 @@ LATEX = {
 
 def cells(comparison: Comparison) -> list[list[str]]:
     """The heading, and then a line for each row. Columns that are empty throughout are left out."""
-    lines = [["method", "tuned", "seeds"]]
+    lines = [["method", ", ".join(comparison.candidates[0]), "seeds"]]
     lines[0] += [heading for heading, _, _ in COLUMNS.values()]
     lines[0].append(f"{comparison.metric} vs {comparison.baseline} [95%]")
     for row in comparison.rows:
-        line = [row.label, describe(row.tuned), str(len(row.finals))]
+        line = [row.label, ", ".join(map(str, row.tuned.values())), str(len(row.finals))]
         for key, (_, decimals, with_spread) in COLUMNS.items():
             mean, spread = _summary(row, key)
             line.append("" if mean is None else f"{mean:.{decimals}f}")

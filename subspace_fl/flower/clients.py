@@ -118,7 +118,7 @@ class SimulatedClients(Clients):
             raise UserError(reply.error.reason)
         if reply.has_error():
             raise UserError(
-                f"A simulated client failed: {reply.error.reason[:1500]}\nIf memory ran out, use "
+                f"A simulated client failed: {reply.error.reason!s:.1500}\nIf memory ran out, use "
                 "fewer nodes or a lower max-tokens-per-pass. resume=true goes on from the "
                 "last round."
             )

@@ -119,6 +119,8 @@ def for_comparison(comparison: Comparison) -> Path:
         comparison.folder, "A comparison of methods", f"{done} of {planned} runs have finished."
     )
     page.sections.append(Section("Results", table.cells(comparison), TABLE_NOTE))
+    draw = partial(curves.final_scores, rows, comparison.metric)
+    page.figure("final", draw, "The symbol is a method's mean, and each tick is one seed.")
     if comparison.failures:
         page.sections.append(Section("Failed runs", [["run", "why"], *comparison.failures.items()]))
     if len(varied := rows[0].varied) == 1 and isinstance(*varied.values(), int | float):  # type: ignore[call-arg]

@@ -57,7 +57,7 @@ def by_round(
     lines: Sequence[tuple[Series, str]], ylabel: str, *, by_bytes: bool = False
 ) -> Figure | None:
     """Each line is a series and the metric to draw for it."""
-    figure, axes = _figure(len(lines))
+    figure, axes = _figure()
     for series, key in lines:
         points = defaultdict(list)
         for curve in series.curves:
@@ -83,7 +83,7 @@ def by_value(
 ) -> Figure | None:
     """A final figure of each method against the one numeric key that was varied."""
     names = list(dict.fromkeys(row.name for row in rows))
-    figure, axes = _figure(len(names))
+    figure, axes = _figure()
     for name in names:
         own = sorted((row for row in rows if row.name == name), key=lambda row: row.varied[varied])
         points = [
@@ -105,9 +105,34 @@ def by_value(
     return _finish(figure, axes, varied, ylabel)
 
 
-def _figure(lines: int) -> tuple[Figure, Axes]:
-    legend_height = 0.17 * -(-lines // 3) * (lines > 1)
-    figure = Figure((5.2, 3.0 + legend_height), layout="constrained")
+def final_scores(rows: Sequence[Row], key: str) -> Figure | None:
+    """A line for each row, best on top: its mean, and each seed's own score."""
+    scored = [(row, list(row.values(key).values())) for row in rows if row.values(key)]
+    if not scored:
+        return None
+    scored.sort(key=lambda pair: float(np.mean(pair[1])), reverse=key == "loss")
+    figure = Figure((5.2, max(2.0, 0.8 + 0.26 * len(scored))), layout="constrained")
+    axes = figure.subplots()
+    for place, (row, values) in enumerate(scored):
+        look = look_of(row.name)
+        axes.plot(values, [place] * len(values), "|-", color=look["color"], alpha=0.6, lw=1)
+        axes.plot(np.mean(values), place, marker=look["marker"] or "o", color=look["color"])
+        axes.annotate(
+            f"{np.mean(values):.3f}",
+            (max(values), place),
+            (6, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=8,
+        )
+    axes.set_yticks(range(len(scored)), [row.label for row, _ in scored])
+    axes.set(xlabel=f"final {key}", xmargin=0.14)
+    axes.grid(axis="x")
+    return figure
+
+
+def _figure() -> tuple[Figure, Axes]:
+    figure = Figure((5.2, 3.0), layout="constrained")
     return figure, figure.subplots()
 
 
@@ -121,7 +146,7 @@ def _band(
     on_top = 3 if label.startswith("subspace-reg") else 2
     axes.plot(x, mean, label=label, zorder=on_top, **look | marks)
     if spread.any():
-        axes.fill_between(x, mean - spread, mean + spread, color=look["color"], alpha=0.12, lw=0)
+        axes.fill_between(x, mean - spread, mean + spread, color=look["color"], alpha=0.07, lw=0)
 
 
 def _finish(figure: Figure, axes: Axes, xlabel: str, ylabel: str) -> Figure | None:

@@ -35,14 +35,14 @@ TEMPLATE = """\
 <title>{{ page.title }}</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; }
-body { max-width: 1080px; margin: 2.5rem auto; padding: 0 1.2rem; }
+body { max-width: 1120px; margin: 2.5rem auto; padding: 0 1.2rem; }
 h1 { font-size: 1.7rem; margin-bottom: .2rem; } h1 + p, figcaption, .note { color: #555; }
 h2 { font-size: 1.15rem; margin-top: 2.4rem; border-bottom: 1px solid #ddd; }
 .figures { display: grid; gap: 1.2rem 2rem; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)); }
 figure { margin: 0; } figure.wide { grid-column: 1 / -1; } img { width: 100%; }
 figcaption, .note { font-size: .88rem; } .scroll { overflow-x: auto; margin: .8rem 0; }
-table { border-collapse: collapse; font-size: .86rem; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem 1rem .25rem 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eee; }
+table { border-collapse: collapse; font-size: .82rem; font-variant-numeric: tabular-nums; }
+th, td { padding: .25rem .9rem .25rem 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eee; }
 th { border-bottom: 1px solid #555; } td { white-space: pre-wrap; } td.short { white-space: nowrap; }
 dl { columns: 3 280px; font-size: .86rem; } dl div { break-inside: avoid; overflow-wrap: anywhere; }
 dt, dd { display: inline; margin: 0; } dt { color: #555; margin-right: .5em; }

@@ -11,6 +11,7 @@ from subspace_fl.training.fast.dropout import mask_like
 
 # Packing keeps two more copies of a weight, which only small models can spare.
 PACK_UP_TO_BYTES = 2 * 2**30
+PACK_FROM_TOKENS = 64  # a single prediction should not wait for it
 TYPICAL_TOKENS = 1024
 
 
@@ -33,24 +34,24 @@ class FrozenWeight:
 
     def apply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x·Wᵀ + bias."""
-        return self._product(x, self._forward_layout, bias)
+        matrix = self._packed if self._packs(x) else self.weight
+        return self._product(x, matrix, bias)
 
     def apply_transposed(self, gradient: Tensor) -> Tensor:
         """gradient·W."""
-        return self._product(gradient, self._backward_layout, None)
+        matrix = self._packed_transposed if self._packs(gradient) else self.weight.T
+        return self._product(gradient, matrix, None)
+
+    def _packs(self, x: Tensor) -> bool:
+        return self._onednn and self._pack and x.shape[:-1].numel() >= PACK_FROM_TOKENS
 
     @cached_property
-    def _forward_layout(self) -> Tensor:
-        return self._laid_out(self.weight)
+    def _packed(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight.contiguous(), TYPICAL_TOKENS)
 
     @cached_property
-    def _backward_layout(self) -> Tensor:
-        return self._laid_out(self.weight.T)
-
-    def _laid_out(self, matrix: Tensor) -> Tensor:
-        if self._onednn and self._pack:
-            return torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), TYPICAL_TOKENS)
-        return matrix
+    def _packed_transposed(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight.T.contiguous(), TYPICAL_TOKENS)
 
     def _product(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         if self._onednn:
