@@ -7,14 +7,18 @@ os.environ["SUBSPACE_FL_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "OMP_NUM_THREADS": "1"}
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+WITH_HUB = dict(os.environ)
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import functools
 import logging
+import subprocess
+import sys
 
 import pytest
 import tiny
 
-from subspace_fl.config import parse
+from subspace_fl.config import Config, parse
 from subspace_fl.console import log
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.server_app import run_in_process
@@ -56,6 +60,14 @@ def run(settings, tmp_path):
         return RunFolder.open(run_in_process(config, report=False))
 
     return carry_out
+
+
+@pytest.fixture(scope="session")
+def demo_model():
+    """Download the demo's model into the cache, where offline processes find it."""
+    script = "from transformers import AutoModel, AutoTokenizer\n"
+    script += f"for auto in AutoModel, AutoTokenizer: auto.from_pretrained({Config().model!r})"
+    subprocess.run([sys.executable, "-c", script], env=WITH_HUB, check=True)
 
 
 @pytest.fixture(autouse=True)

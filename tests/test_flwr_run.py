@@ -107,7 +107,7 @@ def test_the_bundle_holds_only_code(tmp_path):
     assert rest == {"pyproject.toml", ".info/CONTENT", "subspace_fl/data/demo.toml"}
 
 
-def test_the_demo_learns_beats_its_head_alone_and_leaves_no_process(tmp_path):
+def test_the_demo_learns_beats_its_head_alone_and_leaves_no_process(tmp_path, demo_model):
     app = checkout(tmp_path / "app")
     subprocess.run([sys.executable, "-m", "subspace_fl.flower.launcher"], cwd=app, check=True)
     (folder,) = (app / "runs").iterdir()
