@@ -4,6 +4,8 @@ The tests run in order on one federation, since starting one takes a while.
 """
 
 import json
+import os
+import shutil
 import ssl
 import subprocess
 import sys
@@ -22,6 +24,11 @@ from subspace_fl.deploy.rehearsal import LocalFederation
 from subspace_fl.flower import launcher
 from subspace_fl.flower.launcher import Service
 from subspace_fl.runs.folder import RunFolder
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin") or "CI" in os.environ),
+    reason="the deployment tests need nginx",
+)
 
 MARKER = "zebra-7f3a9"
 # Added to the submitted app: the server records all that it gets, and nodes fail on cue.

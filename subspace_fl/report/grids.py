@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from subspace_fl.compare.results import Curve
 
-MOST_NAMES = {"x": 80, "y": 30}
+MOST_NAMES = {"x": 80, "y": 20}
 LONGEST_NAME = 26
 
 
@@ -105,7 +105,7 @@ def _grid(
     image = axes.imshow(
         values,
         aspect="auto",
-        interpolation="antialiased" if max(values.shape) > 400 else "nearest",
+        interpolation="nearest",
         **colours,
     )
     if quantity:
