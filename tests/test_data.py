@@ -195,7 +195,9 @@ def test_every_row_has_exactly_one_place(settings, partitioner, seed):
     assert len(data.evaluation) == 12 == sum(len(data.evaluation_rows(k)) for k in range(3))
 
 
-def test_a_smaller_beta_is_more_skewed():
+@pytest.mark.parametrize("drawn", [500, split.MAX_DRAWN_ROWS])
+def test_a_smaller_beta_is_more_skewed(monkeypatch, drawn):
+    monkeypatch.setattr(split, "MAX_DRAWN_ROWS", drawn)
     groups = np.repeat(np.arange(20), 100)
 
     def largest_share(beta):

@@ -8,6 +8,8 @@ from subspace_fl.errors import UserError
 from subspace_fl.seeds import stream
 
 MAX_HELD_OUT_ROWS = 2000
+# The Dirichlet partitioner needs over 200 bytes a row. Further rows follow a sample of this size.
+MAX_DRAWN_ROWS = 100_000
 
 
 def hold_out(
@@ -47,6 +49,7 @@ def draw_owners(
         order = np.arange(len(groups))
         # It cuts each group's rows in file order, and a file may be sorted by anything.
         stream(seed, "within groups").shuffle(order)
+        order, undrawn = np.split(order, [max(MAX_DRAWN_ROWS, 20 * clients * least_rows)])
         partitioner = DirichletPartitioner(
             clients, "group", beta, min_partition_size=least_rows, shuffle=False, seed=seed
         )
@@ -62,13 +65,15 @@ def draw_owners(
             f"fewer than {least_rows} rows. Raise dirichlet-beta, lower num-clients or "
             "min-client-rows, or set partitioner='iid'."
         ) from error
+    if len(order) < len(groups):
+        owners[undrawn] = deal_like(groups[undrawn], groups[order], owners[order], seed)
     return owners
 
 
 def deal_like(
     groups: np.ndarray, train_groups: np.ndarray, train_owners: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Owners for evaluation rows: each goes to the owner of a random training row of its group."""
+    """Owners for further rows: each goes to the owner of a random training row of its group."""
     random, owners = stream(seed, "deal"), np.zeros(len(groups), np.int32)
     for group in np.unique(groups):
         candidates = train_owners[train_groups == group]
