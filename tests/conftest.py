@@ -45,6 +45,7 @@ def settings(model_folder, tmp_path_factory):
             "num-clients": 3,
             "num-server-rounds": 2,
             "rank": 2,
+            "precision": "float32",  # a GPU's default would blur the comparisons
         }
         return parse(base).replace(**changes)
 

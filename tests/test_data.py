@@ -1,6 +1,8 @@
 """Files as people save them give the clean file's rows, or a message that names the cause."""
 
 import json
+import sys
+from types import ModuleType
 
 import datasets
 import numpy as np
@@ -224,3 +226,12 @@ def test_an_edited_file_is_read_again(settings, written):
     for count in (30, 33):
         path = written(tiny.rows("classification", count, 0))
         assert len(prepare(settings(data=path)).data.owners) == count
+
+
+def test_the_split_works_beside_a_torchvision_without_video(monkeypatch):
+    # GPU machines usually have one, and `datasets` then fails to format anything as NumPy.
+    monkeypatch.setattr(datasets.config, "TORCHVISION_AVAILABLE", True)
+    for name in ("torchvision", "torchvision.io"):
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+    owners = split.draw_owners(np.arange(20) % 2, 2, None, 1, seed=0)
+    assert np.bincount(owners).tolist() == [10, 10]

@@ -36,7 +36,7 @@ def assert_same(found, expected, tolerance=1e-4):
 
 
 def small_case(settings, family, task, **changes):
-    experiment = prepare(settings(task, family, **{"precision": "float32"} | changes))
+    experiment = prepare(settings(task, family, **changes))
     return model_spec(experiment.config), experiment.task, list(experiment.data.evaluation)
 
 
@@ -66,7 +66,7 @@ def test_rows_longer_than_an_attention_chunk(settings, family):
         ]
         rows = list(map(Conversation, turns))
     task = task_for(config)
-    spec, examples = model_spec(config.replace(precision="float32")), task.encode(rows)
+    spec, examples = model_spec(config), task.encode(rows)
     assert len(examples[0].ids[0]) > 400
     plain = dataclasses.replace(spec, fast_path=False)
     assert_same(

@@ -25,7 +25,7 @@ class Stock:
         self.kind, self.dtype, self.device = kind, dtype, device
         options = {"num_labels": 77} if kind == "classification" else {}
         base = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained(
-            name, dtype=dtype, **options
+            name, dtype=dtype, use_kernels=False, **options
         )
         task_type = "CAUSAL_LM" if base.can_generate() else "SEQ_CLS"
         lora = LoraConfig(

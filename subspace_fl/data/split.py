@@ -57,7 +57,7 @@ def draw_owners(
     try:
         with warnings.catch_warnings(action="ignore"):  # one for each draw that it repeats
             for client in range(clients):
-                owners[partitioner.load_partition(client).with_format("numpy")[:]["row"]] = client
+                owners[partitioner.load_partition(client)[:]["row"]] = client
     except ValueError as error:
         raise UserError(
             f"Every Dirichlet split at dirichlet-beta={beta} left one of the {clients} clients "

@@ -55,6 +55,11 @@ def tune_cpu_memory() -> None:
         libc.mallopt(trim_threshold, 2**30)
 
 
+def avoid_cudnn_attention() -> None:
+    """cuDNN builds a plan for each new shape, which takes longer than a whole training step."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 @contextmanager
 def memory_advice() -> Iterator[None]:
     """Turn running out of memory into an error that says what to change."""

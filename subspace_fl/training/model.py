@@ -228,6 +228,7 @@ def _load_base(
             device_map={"": device},
             ignore_mismatched_sizes=True,  # a head for other labels is replaced
             output_loading_info=True,
+            use_kernels=False,  # on a GPU it would fetch code from the Hub, and fail offline
             **settings,
         )
     except OSError as error:

@@ -12,6 +12,8 @@ def accelerate(model: Any) -> tuple[bool, str]:
     if model.device.type == "cpu":
         hardware.tune_cpu_memory()
         dropout.replace_dropout(model)
+    else:
+        hardware.avoid_cudnn_attention()
     if not packing.supports(model):
         return False, f"padded batches (no packed path for this {model.config.model_type} model)"
     packing.install(model)
