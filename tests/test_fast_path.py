@@ -8,7 +8,7 @@ import torch
 
 from subspace_fl.experiment import model_spec, prepare, task_for
 from subspace_fl.rows import Conversation, LabelledText
-from subspace_fl.training.fast import dropout
+from subspace_fl.training.fast import dropout, graphs
 from subspace_fl.training.model import LoraModel
 
 CASES = [(family, task) for family in tiny.ENCODERS for task in tiny.TASKS[:2]]
@@ -27,6 +27,7 @@ def loss_and_gradients(spec, task, examples, max_tokens=0):
         loss = task.score(model.forward, [examples[index] for index in group]).loss
         loss.backward()
         total += loss.item()
+        del loss
     return total, torch.cat([p.grad.flatten() for p in model.parameters.values()]), model.path
 
 
@@ -40,10 +41,12 @@ def small_case(settings, family, task, **changes):
     return model_spec(experiment.config), experiment.task, list(experiment.data.evaluation)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("path", ["cpu", *["cuda", "cuda graphs"] * torch.cuda.is_available()])
 @pytest.mark.parametrize(("family", "task"), CASES)
-def test_fast_path_equals_plain_path(settings, family, task, device):
-    spec, task, examples = small_case(settings, family, task, device=device)
+def test_fast_path_equals_plain_path(settings, monkeypatch, family, task, path):
+    if path == "cuda":
+        monkeypatch.setattr(graphs, "MOST_TOKENS", 0)
+    spec, task, examples = small_case(settings, family, task, device=path.split()[0])
     fast = loss_and_gradients(spec, task, examples)
     # One row a pass: the reference has no padding between rows to get wrong.
     plain = loss_and_gradients(dataclasses.replace(spec, fast_path=False), task, examples, 1)
@@ -95,6 +98,12 @@ def test_bfloat16_stays_near_float32(settings, family, task, device):
     )
 
 
+def test_graph_shapes_are_few_and_waste_under_a_half():
+    sizes = range(8, 1025)
+    assert all(size <= graphs.bucket(size) < 1.5 * size for size in sizes)
+    assert sorted(set(map(graphs.bucket, sizes)))[:6] == [8, 12, 16, 24, 32, 48]
+
+
 def test_dropout_masks_have_the_rate_are_uncorrelated_and_follow_the_seed():
     x = torch.ones(400, 500)
     torch.manual_seed(0)
@@ -118,7 +127,7 @@ def test_gradient_with_dropout_is_the_slope_of_the_loss(settings):
 
     model.module.train()
     loss(start).backward()
-    slope = {name: parameter.grad for name, parameter in model.parameters.items()}
+    slope = {name: parameter.grad.clone() for name, parameter in model.parameters.items()}
     norm = torch.nn.utils.get_total_norm(slope.values())
     up, down = (loss({n: start[n] + h * slope[n] / norm for n in start}) for h in (1e-3, -1e-3))
     assert ((up - down) / 2e-3).item() == pytest.approx(norm.item(), rel=0.01)

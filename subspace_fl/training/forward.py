@@ -1,29 +1,32 @@
 """Running tokenised examples through the model, in passes of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from subspace_fl.tasks.base import Example
+from subspace_fl.training.fast.graphs import Graphs
 from subspace_fl.training.fast.linear import FrozenWeight
-from subspace_fl.training.fast.packing import Packing, to_device
+from subspace_fl.training.fast.packing import Packing
 from subspace_fl.training.fast.vocabulary import target_log_probs
+from subspace_fl.training.hardware import to_device
 
 DEFAULT_TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
 
 
 class Forward:
-    """The two things that tasks ask of a model. With `packs`, padding is never computed."""
+    """The two things that tasks ask of a model. With `packs`, it need not compute padding."""
 
-    def __init__(self, model: Any, tokenizer: Any, *, packs: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, *, packs: bool, graphs: Graphs | None) -> None:
         self._model = model
-        self._packs = packs
+        self._packs, self._graphs = packs, graphs
         self._pad_id = tokenizer.pad_token_id
-        self._typed = "token_type_ids" in tokenizer.model_input_names
         self._generates = model.can_generate()
+        self._typed = "token_type_ids" in tokenizer.model_input_names and not self._generates
         if packs and self._generates:
             self._vocabulary = FrozenWeight(model.get_output_embeddings().weight)
         self.device: torch.device = model.device
@@ -49,28 +52,20 @@ class Forward:
 
     def head_logits(self, examples: Sequence[Example]) -> Tensor:
         """The head's output for each sequence: (sequences, outputs)."""
-        inputs, _, marks = self._inputs(examples)
-        if self._typed:
-            inputs["token_type_ids"] = to_device(marks, self.device)
-        if type(self._model).__name__.endswith("ForMultipleChoice"):
-            # These heads want (rows, choices, length). With one choice a row, rows may differ.
-            inputs = {k: v[:, None] if isinstance(v, Tensor) else v for k, v in inputs.items()}
-        return self._model(**inputs).logits.float()
+        return self._run(self._head, examples, *self._grids(examples)).float()
 
     def marked_log_probs(self, examples: Sequence[Example]) -> Tensor:
         """For each sequence, the summed log-probability of its marked tokens: (sequences,)."""
-        inputs, ids, marks = self._inputs(examples)
+        ids, marks, real = self._grids(examples)
         sequence, position = np.nonzero(marks[:, 1:])
         targets = to_device(ids[sequence, position + 1], self.device)
         reads = to_device(sequence * ids.shape[1] + position, self.device)
+        output = self._run(self._by_token, examples, ids, marks, real)
+        output = output[:, : ids.shape[1]].flatten(0, 1)[reads]
         if self._packs:
-            hidden = self._model.base_model(**inputs, use_cache=False).last_hidden_state
-            log_probs = target_log_probs(hidden.flatten(0, 1)[reads], self._vocabulary, targets)
+            log_probs = target_log_probs(output, self._vocabulary, targets)
         else:
-            logits = self._model(**inputs, use_cache=False).logits.flatten(0, 1)[reads]
-            log_probs = -torch.nn.functional.cross_entropy(
-                logits.float(), targets, reduction="none"
-            )
+            log_probs = -cross_entropy(output.float(), targets, reduction="none")
         # Summing rows of a grid is deterministic on CUDA, which adding by index is not.
         return log_probs.new_zeros(ids.size).index_copy(0, reads, log_probs).view(ids.shape).sum(1)
 
@@ -83,17 +78,46 @@ class Forward:
         """How many tokens of context a causal model can run once for all of a row's choices."""
         return int(example.marks[0].argmax()) if self._generates and len(example.ids) > 1 else 0
 
-    def _inputs(self, examples: Sequence[Example]) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
+    def _grids(self, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids, the marks, and 1 where there is a token: each (sequences, length)."""
         lengths = np.array([len(ids) for example in examples for ids in example.ids])
         real = np.arange(lengths.max()) < lengths[:, None]
         ids, marks = np.full(real.shape, self._pad_id), np.zeros(real.shape, np.int64)
         ids[real] = np.concatenate([part for example in examples for part in example.ids])
         marks[real] = np.concatenate([part for example in examples for part in example.marks])
-        inputs: dict[str, Any] = {
-            "input_ids": to_device(ids, self.device),
-            "attention_mask": to_device(real.astype(np.int64), self.device),
-        }
+        return ids, marks, real.astype(np.int64)
+
+    def _run(
+        self,
+        part: Callable[[dict[str, Any]], Tensor],
+        examples: Sequence[Example],
+        ids: np.ndarray,
+        marks: np.ndarray,
+        real: np.ndarray,
+    ) -> Tensor:
+        grids = {"input_ids": ids, "attention_mask": real}
+        if self._typed:
+            grids["token_type_ids"] = marks
+        if self._graphs and (shape := self._graphs.shape_for(*ids.shape)):
+            for name, grid in grids.items():
+                fill = self._pad_id if name == "input_ids" else 0
+                wide = np.pad(grid, ((0, 0), (0, shape[1] - ids.shape[1])), constant_values=fill)
+                grids[name] = np.resize(wide, shape)  # spare rows repeat the first ones
+            return self._graphs(part, grids)[: len(ids)]
+        inputs: dict[str, Any] = {key: to_device(grid, self.device) for key, grid in grids.items()}
         if self._packs:
             rows = [(len(example.ids), self._shared(example)) for example in examples]
-            inputs["packing"] = Packing(lengths, rows, self.device)
-        return inputs, ids, marks
+            inputs["packing"] = Packing(real.sum(1), rows, self.device)
+        return part(inputs)
+
+    def _head(self, inputs: dict[str, Any]) -> Tensor:
+        if type(self._model).__name__.endswith("ForMultipleChoice"):
+            # These heads want (rows, choices, length). With one choice a row, rows may differ.
+            inputs = {k: v[:, None] if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        return self._model(**inputs).logits
+
+    def _by_token(self, inputs: dict[str, Any]) -> Tensor:
+        """The last hidden states or, on the plain path, the logits."""
+        if self._packs:
+            return self._model.base_model(**inputs, use_cache=False).last_hidden_state
+        return self._model(**inputs, use_cache=False).logits

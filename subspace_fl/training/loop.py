@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from subspace_fl.adapter import Adapter
+from subspace_fl.adapter import Adapter, is_trained
 from subspace_fl.objective import Objective
 from subspace_fl.tasks.base import Example, Scores, Task
 from subspace_fl.training.hardware import memory_advice
@@ -62,12 +62,14 @@ def train(
             loss = task.score(model.forward, [batch[index] for index in group]).loss
             (loss / count).backward()
             total_loss += loss.detach()
+            del loss  # its autograd nodes would tie the next CUDA graph to this stream
         total_count += count
         if step == len(steps) and (share := optimizer.mu_gradient_share()) is not None:
             metrics["penalty_gradient_share"] = share
         optimizer.step(schedule.max_grad_norm)
     metrics["train_loss"] = total_loss.item() / total_count
-    return optimizer.trained_tensors(), metrics
+    trained = objective.trained_factors
+    return {name: t for name, t in model.read().items() if is_trained(name, trained)}, metrics
 
 
 def score_rows(

@@ -18,7 +18,9 @@ from subspace_fl.seeds import stream
 from subspace_fl.training import fingerprint, hardware
 from subspace_fl.training.checkpoint import Checkpoint, open_checkpoint
 from subspace_fl.training.fast import accelerate
+from subspace_fl.training.fast.graphs import Graphs
 from subspace_fl.training.forward import Forward
+from subspace_fl.training.stacks import FactorStacks, gradient_of
 
 PEFT_PREFIX = "base_model.model."
 
@@ -63,12 +65,24 @@ class LoraModel:
             base.get_submodule(name).register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:]))
         self.lora_layers = [layer for layer in base.modules() if isinstance(layer, LoraLayer)]
         self.parameters, self._frozen = self._adapter_parameters()
+        self.head = {name: p for name, p in self.parameters.items() if role(name) == "head"}
+        for parameter in self.head.values():
+            parameter.grad = torch.zeros_like(parameter)
         self._pristine = {
             name: parameter.detach().to("cpu", torch.float32, copy=True)
             for name, parameter in (self.parameters | self._frozen).items()
         }
         packs, self.path = accelerate(base) if spec.fast_path else (False, "plain path")
-        self.forward = Forward(base, self.checkpoint.tokenizer, packs=packs)
+        graphs = None
+        if (
+            packs
+            and self.device.type == "cuda"
+            and not (spec.quantize or spec.gradient_checkpointing)
+        ):
+            graphs, self.path = Graphs(base, self.checkpoint.positions), f"{self.path}, CUDA graphs"
+        self.forward = Forward(base, self.checkpoint.tokenizer, packs=packs, graphs=graphs)
+        self._stacks_by_rank: dict[int, FactorStacks] = {}
+        self.stacks = FactorStacks({}, self.device)  # of the adapter that is loaded
 
     def describe(self) -> str:
         precision = str(self.dtype).removeprefix("torch.") + ", 4-bit base" * self.spec.quantize
@@ -110,15 +124,29 @@ class LoraModel:
         """Make the model compute with `adapter`, at whatever rank it has."""
         if strange := adapter.keys() - self._pristine.keys() | self.parameters.keys() - adapter:
             raise UserError(f"The adapter does not fit {self.spec.model}: {listing(strange, 3)}.")
-        for name, tensor in (self.frozen_extras() | adapter).items():
-            parameter = self.parameters[name] if name in self.parameters else self._frozen[name]
-            if tensor.shape != parameter.shape and role(name) not in ("a", "b"):
+        values = self.frozen_extras() | adapter
+        for name, parameter in (self.head | self._frozen).items():
+            if values[name].shape != parameter.shape:
                 raise UserError(f"The adapter's {name} has another shape than the model's.")
-            parameter.data = tensor.to(self.device, parameter.dtype, copy=True)
-            parameter.grad = None
-        scale = lora_alpha / rank_of(adapter)
+            parameter.data.copy_(values[name])
+        for parameter in self.head.values():
+            gradient_of(parameter).zero_()
+        rank = rank_of(adapter)
+        if rank not in self._stacks_by_rank:
+            self._stacks_by_rank[rank] = FactorStacks(adapter, self.device)
+        if self.stacks is not self._stacks_by_rank[rank]:
+            self._stacks_by_rank[rank].bind(self.parameters)
+        self.stacks = self._stacks_by_rank[rank]
+        self.stacks.write(adapter)
+        scale = lora_alpha / rank
         for layer in self.lora_layers:
             layer.scaling["default"] = scale
+
+    def read(self) -> Adapter:
+        """A copy of the adapter as it now is."""
+        head = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.head.items()}
+        found = self.stacks.read() | head
+        return {name: found[name] for name in self.parameters}
 
     def _adapter_parameters(self) -> tuple[dict[str, nn.Parameter], dict[str, nn.Parameter]]:
         """The trainable parameters and the frozen extras, under the names that PEFT saves."""

@@ -1,4 +1,4 @@
-"""AdamW on an adapter whose layers of one shape are stacked, so that a step is a few calls."""
+"""AdamW on the loaded adapter, with the objective's penalty."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
-from subspace_fl.adapter import Adapter, is_trained, layer_groups, role, stack, unstack
+from subspace_fl.adapter import is_trained
 from subspace_fl.lowrank import Factors
 from subspace_fl.objective import Objective
 from subspace_fl.training.model import LoraModel
 from subspace_fl.training.penalty import penalty_gradient
+from subspace_fl.training.stacks import gradient_of
 
 
 class AdapterOptimizer:
@@ -22,24 +23,12 @@ class AdapterOptimizer:
         self._objective = objective
         self._scale = model.lora_layers[0].scaling["default"]
         self._layer_count = len(model.lora_layers)
-        self._parameters = parameters = model.parameters
-        for name, parameter in parameters.items():
+        for name, parameter in model.parameters.items():
             parameter.requires_grad_(is_trained(name, objective.trained_factors))
-
-        self._groups: list[tuple[Factors, Factors]] = []  # each stack, and its reference
-        for layers in layer_groups(parameters):
-            with torch.no_grad():
-                pair, reference = stack(parameters, layers), stack(parameters, layers)
-            gradients = Factors(*map(torch.zeros_like, pair))
-            pair.b.grad, pair.a.grad = gradients
-            # The layers' parameters become views, so that the backward pass fills the stacks.
-            for name, view in unstack(pair, layers).items():
-                parameters[name].data = view
-            for name, view in unstack(gradients, layers).items():
-                parameters[name].grad = view
-            self._groups.append((pair, reference))
+        # Each stack, and its reference.
+        self._groups = [(pair, Factors(*map(torch.clone, pair))) for pair in model.stacks.pairs]
         self._factors = [factor for pair, _ in self._groups for factor in self._trained(pair)]
-        self._head = [tensor for name, tensor in parameters.items() if role(name) == "head"]
+        self._head = list(model.head.values())
         self._adamw = torch.optim.AdamW(
             [{"params": self._factors, "lr": rate}, {"params": self._head, "lr": head_rate}],
             weight_decay=0.0,
@@ -83,18 +72,11 @@ class AdapterOptimizer:
         )
         return share.item() / self._layer_count if share.isfinite() else None
 
-    def trained_tensors(self) -> Adapter:
-        return {
-            name: parameter.detach().cpu()
-            for name, parameter in self._parameters.items()
-            if parameter.requires_grad
-        }
-
     def _trained(self, pair: Factors) -> list[Tensor]:
         return [getattr(pair, factor) for factor in self._objective.trained_factors]
 
     def _task_gradients(self) -> list[Tensor]:
-        return [factor.grad for factor in self._factors if factor.grad is not None]
+        return list(map(gradient_of, self._factors))
 
     def _penalty_gradients(self, objective: Objective) -> Iterator[Tensor]:
         for pair, reference in self._groups:

@@ -1,6 +1,7 @@
 """Attention over a packed row: segments of similar length are padded into blocks."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from subspace_fl.training.fast.dropout import mask_like
+from subspace_fl.training.hardware import to_device
 
 # A segment starts a new block when it is this much shorter than the block, and the block is
 # worth a call of its own.
@@ -67,9 +69,7 @@ class Blocks:
         row_length: int,
         device: torch.device,
     ) -> None:
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
-
+        tensor = partial(to_device, device=device)
         _, starts, sizes = np.unique(segment, return_index=True, return_counts=True)
         self._blocks, tokens = [], []
         for members in _similar_lengths(sizes, BLOCK_TOKENS[device.type]):

@@ -16,6 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from subspace_fl.training.fast.attention import Blocks
+from subspace_fl.training.hardware import to_device
 
 # Each family is tested against its plain path. These read only the first token of the last layer:
 BERT_FAMILIES = ("bert", "roberta", "xlm-roberta", "electra")
@@ -26,10 +27,6 @@ FAMILIES = (
 )
 # Kernels are compiled and cached by shape, so few different lengths should occur.
 LENGTH_MULTIPLE = 16
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 class Packing:
