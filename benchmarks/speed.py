@@ -140,6 +140,7 @@ def time_ours(work, rows, precision, options):
 
 def time_stock(work, rows, precision, options, rows_at_once):
     dtype = getattr(torch, precision)
+    hardware.avoid_cudnn_attention()  # as we do, or it would be several times slower
     stock = Stock(
         work.model,
         work.kind,
@@ -168,6 +169,8 @@ def time_stock(work, rows, precision, options, rows_at_once):
 def best_stock(work, rows, precision, options):
     """The baseline's seconds, each part at its best pass size; and memory at training's best."""
     sizes = [4, 16, 64] if work.kind == "classification" else [1, work.batch_size]
+    if options.device == "cuda":  # where dividing a batch never pays
+        sizes = [max(32, work.batch_size)]
     if work.clients:  # a dense round is too slow to try twice, so choose on one batch
         trial = replace(work, clients=0), rows[: work.batch_size], precision, options
         sizes = [min(sizes, key=lambda size: in_new_process(time_stock, *trial, size)[0][0])]
@@ -208,7 +211,10 @@ def main(options):
             else:
                 rows = workloads.random_rows(work, options.stretch)
                 work = replace(
-                    work, model=in_new_process(workloads.save_random_model, work.model, folder)
+                    work,
+                    model=in_new_process(
+                        workloads.save_random_model, work.model, folder, options.device
+                    ),
                 )
             ours = {p: in_new_process(time_ours, work, rows, p, options) for p in precisions}
             stock = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 import transformers
 from tokenizers import Tokenizer, models
 
@@ -58,9 +59,9 @@ WORKLOADS = {
     "causal-choice": Workload("HuggingFaceTB/SmolLM2-135M", "causal-choice", 16),
     "instruction": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", "instruction", 16, dropout=0.0),
     "round": Workload("FacebookAI/roberta-large", "encoder-choice", 90, clients=3),
-    "roberta-large": Workload("FacebookAI/roberta-large", "encoder-choice", 128),
-    "smollm-360m": Workload("HuggingFaceTB/SmolLM-360M", "causal-choice", 128),
-    "instruction-1b": Workload("meta-llama/Llama-3.2-1B-Instruct", "instruction", 64, dropout=0.0),
+    "roberta-large": Workload("FacebookAI/roberta-large", "encoder-choice", 512),
+    "smollm-360m": Workload("HuggingFaceTB/SmolLM-360M", "causal-choice", 512),
+    "instruction-1b": Workload("meta-llama/Llama-3.2-1B-Instruct", "instruction", 256, dropout=0.0),
 }
 DEFAULTS = {"cpu": list(WORKLOADS)[:5], "cuda": list(WORKLOADS)[5:]}
 
@@ -114,14 +115,15 @@ def random_rows(work, stretch=1.0):
     return examples
 
 
-def save_random_model(name, folder: Path):
+def save_random_model(name, folder: Path, device="cpu"):
     config = transformers.AutoConfig.for_model(**SHAPES[name])
     auto = (
         transformers.AutoModelForCausalLM
         if config.model_type == "llama"
         else transformers.AutoModel
     )
-    auto.from_config(config).save_pretrained(folder)
+    with torch.device(device):
+        auto.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"<s>": 0, "<pad>": 1, "</s>": 2, "word": 3}, "word"))
     names = ["input_ids", "attention_mask"]
     tokenizer = transformers.PreTrainedTokenizerFast(

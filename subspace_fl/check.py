@@ -3,7 +3,7 @@
 import numpy as np
 
 from subspace_fl import warm_start
-from subspace_fl.config import Config, items
+from subspace_fl.config import Config
 from subspace_fl.console import log, size
 from subspace_fl.experiment import Experiment, log_data, model_spec, prepare
 
@@ -65,7 +65,7 @@ def _traffic(experiment: Experiment) -> str:
 
     config, clients = experiment.config, experiment.data.client_names
     strategy = config.build(strategy_class(config.strategy))
-    ranks = [int(rank) for rank in items(config.client_ranks)] or [config.rank]
+    ranks = config.dealt_ranks or [config.rank]
     strategy.check_ranks(ranks, config.rank)
     sizes = adapter_sizes(open_checkpoint(config.model), model_spec(config), config.rank)
     asked = strategy.sample(clients, server_round=1)

@@ -52,8 +52,8 @@ class Client:
             about[key] = sum(store.about[key] for store in self._data.stores.values())
         return RecordDict({"node": ConfigRecord(about)})
 
-    def evaluate(self) -> RecordDict:
-        self._model.load(wire.unflatten(self._content), self._config.lora_alpha)
+    def evaluate(self, key: str = "arrays") -> RecordDict:
+        self._model.load(wire.unflatten(self._content, key), self._config.lora_alpha)
         rows = self._data.evaluation_rows(self._partition)
         sums = loop.evaluate(self._model, self._task, rows, self._config.max_tokens_per_pass)
         return RecordDict({"evaluation": MetricRecord({**sums})})
@@ -61,12 +61,15 @@ class Client:
     def train(self) -> RecordDict:
         asked, config = self._asked, self._config
         # A message costs a node a new process, so the last round's evaluation rides along.
-        reply = self.evaluate() if asked.get("evaluate") else RecordDict()
+        reply = self.evaluate(asked["evaluate"]) if "evaluate" in asked else RecordDict()
         self._model.load(wire.unflatten(self._content), asked["lora-alpha"])
         rows = self._data.training_rows(self._partition)
         seed = derive_seed(config.seed, "train", asked["server-round"], asked["client"])
         objective, schedule = Objective.from_config(asked), config.build(loop.Schedule)
-        trained, metrics = loop.train(self._model, self._task, rows, objective, schedule, seed)
+        classes = rows.class_counts(len(self._data.labels)) if config.skew_aware else None
+        trained, metrics = loop.train(
+            self._model, self._task, rows, objective, schedule, seed, classes
+        )
         counts = {"num-examples": len(rows), "server-round": asked["server-round"]}
         reply.update({**wire.flatten(trained), "metrics": MetricRecord({**metrics, **counts})})
         return reply

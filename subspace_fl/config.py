@@ -22,11 +22,20 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 DEMO = "demo"
 TRACKERS = ("tensorboard", "wandb")
-# Of the factors and of the head. A new classifier has far to go; a single score is easily upset.
-RATES = {
-    "classification": (1e-3, 1e-2),
-    "multiple-choice": (3e-4, 3e-4),
-    "instruction": (3e-4, 0.0),
+# What "auto" stands for. A new classifier has far to go; a single score is easily upset.
+BY_TASK = {
+    "classification": {"learning-rate": 5e-4, "head-learning-rate": 1e-2, "server-momentum": 0.7},
+    "multiple-choice": {"learning-rate": 5e-4, "head-learning-rate": 3e-4, "server-momentum": 0},
+    "instruction": {"learning-rate": 3e-4, "head-learning-rate": 0, "server-momentum": 0},
+}
+# The keys that a format-1 run's config may lack, with the values that such a run had.
+FORMAT_1_VALUES = {
+    "mu-share": 0,
+    "classifier": "plain",
+    "model-dropout": True,
+    "sampling": "random",
+    "server-momentum": 0,
+    "averaging": 0,
 }
 
 
@@ -95,9 +104,14 @@ class Config(BaseModel):
     learning_rate: Weight | Literal["auto"] = "auto"
     head_learning_rate: Weight | Literal["auto"] = "auto"
     max_grad_norm: Weight = 1.0
+    model_dropout: bool = False
+    classifier: Literal["skew-aware", "plain"] = "skew-aware"
 
     num_server_rounds: Count = 10
     fraction_train: Annotated[float, Field(gt=0, le=1)] = 1.0
+    sampling: Literal["turns", "random"] = "turns"
+    server_momentum: Share | Literal["auto"] = "auto"
+    averaging: Share = 0.7
     weighting: Literal["rows", "uniform"] = "rows"
     evaluation: Literal["auto", "central", "federated"] = "auto"
     eval_every: Count = 1
@@ -163,9 +177,17 @@ class Config(BaseModel):
             raise ValueError("max-update-ratio must be above 1, or 0 to accept any update")
         if self.partitioner == "natural" and not self.partition_by:
             raise ValueError("partitioner='natural' needs partition-by, the column of clients")
-        if any(int(rank) > self.rank for rank in items(self.client_ranks)):
+        if any(rank > self.rank for rank in self.dealt_ranks):
             raise ValueError("client-ranks may not exceed rank, which is the server's; raise rank")
         return self
+
+    @property
+    def dealt_ranks(self) -> list[int]:
+        return [int(rank) for rank in items(self.client_ranks)]
+
+    @property
+    def skew_aware(self) -> bool:
+        return self.task == "classification" and self.classifier == "skew-aware"
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True)
@@ -179,11 +201,10 @@ class Config(BaseModel):
         return parse(self.given() | renamed)
 
     def with_task(self, task: str) -> "Config":
-        """With the task settled, and the learning rates that were left to it."""
-        rates = zip(("learning_rate", "head_learning_rate"), RATES[task], strict=True)
-        return self.replace(
-            task=task, **{k: rate for k, rate in rates if getattr(self, k) == "auto"}
-        )
+        """With the task settled, and the keys that were left to it."""
+        values = self.as_dict()
+        left = {key: value for key, value in BY_TASK[task].items() if values[key] == "auto"}
+        return self.replace(task=task, **left)
 
     def build(self, kind: type[T], **extra: Any) -> T:
         """An instance of a dataclass, with the fields that share a key's name filled from here."""
@@ -202,6 +223,8 @@ def items(text: str) -> list[str]:
 
 
 def parse(values: Mapping[str, Any]) -> Config:
+    if values.keys() >= DEFAULTS.keys() - FORMAT_1_VALUES.keys():  # only a saved config is whole
+        values = {**FORMAT_1_VALUES, **values}
     try:
         return Config.model_validate(dict(values))
     except ValidationError as error:

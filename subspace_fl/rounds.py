@@ -1,6 +1,7 @@
 """The round loop."""
 
 import math
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,25 +9,30 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 
-from subspace_fl import diagnostics, warm_start
-from subspace_fl.config import Config
+from subspace_fl import diagnostics, momentum, warm_start
+from subspace_fl.config import Config, items
 from subspace_fl.console import log
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.errors import UserError
 from subspace_fl.flower.clients import Clients
 from subspace_fl.flower.records import to_record
+from subspace_fl.rows import LabelledText
 from subspace_fl.runs.folder import State
 from subspace_fl.runs.recorder import Recorder
 from subspace_fl.strategies.base import LoraStrategy, Outcome
 from subspace_fl.tasks.base import Task
-from subspace_fl.training import loop
+from subspace_fl.training import classifier, loop
 from subspace_fl.training.model import LoraModel
 
 SUMS = ("rows", "count", "loss-sum", "correct")
 
 
-def first_adapter(config: Config, model: LoraModel, strategy: LoraStrategy) -> State:
+def first_adapter(config: Config, model: LoraModel, task: Task, strategy: LoraStrategy) -> State:
     adapter = model.new_adapter(config.rank, config.seed)
+    if config.skew_aware and model.is_new(model.output_name):
+        names = [LabelledText(re.sub("[_-]", " ", label)) for label in items(config.labels)]
+        model.load(adapter, config.lora_alpha)
+        adapter |= classifier.start_from_names(model, task.encode(names))
     if config.init_adapter:
         adapter = warm_start.load_onto(adapter, model.frozen_extras(), config)
     else:
@@ -66,15 +72,16 @@ class Rounds:
         if not unrecorded:
             self.recorder.record(state, scores)
 
-        arrays, dropped = to_record(state.adapter), {}
+        start, dropped = to_record(state.start), {}
+        result = to_record(state.adapter) if unrecorded and state.carried else start
         for attempt in range(config.max_failed_rounds):
             settings = ConfigRecord({"attempt": attempt})
             training = []
             if not last:
                 training = self.strategy.configure_train(
-                    state.round + 1, arrays, settings, self.clients
+                    state.round + 1, start, settings, self.clients
                 )
-            evaluating = self._ask_to_evaluate(state.round, arrays, training) if unrecorded else []
+            evaluating = self._ask_to_evaluate(state.round, result, training) if unrecorded else []
             replies = self.clients.exchange(
                 [*training, *(m for m in evaluating if m not in training)]
             )
@@ -106,9 +113,10 @@ class Rounds:
     def _next_state(self, state: State, outcome: Outcome, dropped: dict[str, str]) -> State:
         assert outcome.adapter is not None and outcome.geometry is not None
         names = [self.clients.names[client] for client in outcome.accepted]
+        adapter, carried = momentum.advance(state, outcome.adapter, self.strategy, self.config)
         return State(
             state.round + 1,
-            outcome.adapter,
+            adapter,
             {**outcome.metrics, "clients": names, "dropped": dropped},
             {
                 "clients": names,
@@ -116,6 +124,7 @@ class Rounds:
                 "layer_overlaps": outcome.geometry.layer_overlaps,
             },
             time.monotonic() - self._clock,
+            carried,
         )
 
     def _evaluate_here(self, state: State) -> dict[str, Any]:
@@ -136,10 +145,12 @@ class Rounds:
     def _ask_to_evaluate(
         self, server_round: int, arrays: ArrayRecord, training: Iterable[Message]
     ) -> list[Message]:
-        """A message for each client. Where its train message holds the whole adapter, that one."""
-        riding = {m.metadata.dst_node_id: m for m in training if m.content["arrays"] is arrays}
+        """A message for each client: its train message, where it has one."""
+        riding = {message.metadata.dst_node_id: message for message in training}
         for message in riding.values():
-            message.content.config_records["config"]["evaluate"] = True
+            name = "arrays" if message.content["arrays"] is arrays else "result"
+            message.content[name] = arrays
+            message.content.config_records["config"]["evaluate"] = name
         own = self.strategy.configure_evaluate(server_round, arrays, ConfigRecord(), self.clients)
         return [riding.get(message.metadata.dst_node_id, message) for message in own]
 

@@ -94,8 +94,7 @@ def _train(config: Config, grid: Grid, folder: RunFolder, *, simulated: bool) ->
     }
     clients: Clients
     if data:
-        ranks = [int(rank) for rank in items(config.client_ranks)]
-        clients = SimulatedClients(grid, briefing, data.client_names, ranks)
+        clients = SimulatedClients(grid, briefing, data.client_names, config.dealt_ranks)
         if config.min_replies > len(clients.names):
             raise UserError(f"min-replies is above the number of clients, {len(clients.names)}.")
     else:
@@ -103,7 +102,7 @@ def _train(config: Config, grid: Grid, folder: RunFolder, *, simulated: bool) ->
         clients.assemble(max(config.min_nodes, config.min_replies), resuming=folder.started)
     strategy = config.build(method, ranks=clients.ranks, min_nodes=1)
     strategy.check_ranks(clients.ranks.values(), config.rank)
-    state = folder.read_checkpoint() or first_adapter(config, model, strategy)
+    state = folder.read_checkpoint() or first_adapter(config, model, task, strategy)
     with closing(Recorder(folder, config, model, task, data, state)) as recorder:
         Rounds(config, strategy, clients, recorder, model, task, data).run(state)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from subspace_fl.config import Config, items
 from subspace_fl.console import log
 from subspace_fl.errors import UserError, listing
+from subspace_fl.runs.folder import ADAPTER_WEIGHTS
 
 if TYPE_CHECKING:
     from subspace_fl.adapter import Adapter
@@ -25,7 +26,7 @@ def adopt_settings(config: Config) -> Config:
     extras = [key for key in UNSUPPORTED if saved.get(key)]
     if saved.get("peft_type") != "LORA" or extras:
         raise UserError(f"init-adapter must be plain LoRA, not {extras or saved.get('peft_type')}.")
-    with safe_open(_file(config, "adapter_model.safetensors"), "numpy") as file:
+    with safe_open(_file(config, ADAPTER_WEIGHTS), "numpy") as file:
         names = [name.removeprefix("base_model.model.") for name in file.keys()]  # noqa: SIM118
     settings = {
         "rank": saved["r"],
@@ -51,7 +52,7 @@ def load_onto(fresh: "Adapter", frozen: "Adapter", config: Config) -> "Adapter":
     """The saved tensors, with a fresh head if the adapter has none."""
     from safetensors.torch import load_file
 
-    saved = load_file(_file(config, "adapter_model.safetensors"))
+    saved = load_file(_file(config, ADAPTER_WEIGHTS))
     known = fresh | frozen
     if misfits := [n for n, t in saved.items() if n not in known or t.shape != known[n].shape]:
         raise UserError(

@@ -68,3 +68,10 @@ def test_flower_has_nothing_to_install():
 def test_shipped_configs_are_valid_and_open_with_their_command(file):
     assert file.read_text().startswith(f"# flwr run . --stream -c configs/{file.name}")
     assert config.load(file).data == "Rowan/hellaswag"
+
+
+@pytest.mark.parametrize("model", ["roberta-large", "smollm-360m"])
+def test_the_papers_configs_give_the_papers_algorithm(model):
+    found = config.load(ROOT / f"configs/hellaswag-{model}.toml").with_task("multiple-choice")
+    assert (found.server_momentum, found.averaging, found.sampling) == (0, 0, "random")
+    assert found.model_dropout and found.init == "peft" and not found.skew_aware

@@ -127,7 +127,17 @@ def test_gradient_with_dropout_is_the_slope_of_the_loss(settings):
 
     model.module.train()
     loss(start).backward()
-    slope = {name: parameter.grad.clone() for name, parameter in model.parameters.items()}
+    slope = {name: parameter.grad.cpu().clone() for name, parameter in model.parameters.items()}
     norm = torch.nn.utils.get_total_norm(slope.values())
     up, down = (loss({n: start[n] + h * slope[n] / norm for n in start}) for h in (1e-3, -1e-3))
     assert ((up - down) / 2e-3).item() == pytest.approx(norm.item(), rel=0.01)
+
+
+@pytest.mark.parametrize("keys", [{"client_ranks": "1,2"}, {"strategy": "rolora"}])
+@pytest.mark.parametrize("task", tiny.TASKS)
+def test_a_whole_run_equals_the_plain_paths(run, task, keys):
+    fast, plain = (
+        run(task, f"run{on}", fast_path=on, num_server_rounds=3, **keys) for on in (True, False)
+    )
+    for key in ("loss", "train_loss", "client_drift"):
+        assert fast.metrics()[-1][key] == pytest.approx(plain.metrics()[-1][key], rel=2e-3)

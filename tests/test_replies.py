@@ -121,6 +121,6 @@ def test_a_dead_simulation_worker_ends_the_run_instead_of_biasing_it(run, monkey
 def test_a_layout_that_does_not_describe_its_array_is_refused(layout):
     content = wire.flatten(START)
     torch.testing.assert_close(wire.unflatten(content), START)
-    content["layout"]["shapes"] = layout
+    content["arrays-layout"]["shapes"] = layout
     with pytest.raises(ValueError):
         wire.unflatten(content)

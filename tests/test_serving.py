@@ -81,7 +81,9 @@ def test_an_exported_classifier_predicts_as_the_run_does(run, command, tmp_path,
         for line in command("predict", folder.path, "--data", tmp_path / "new.csv").splitlines()
     ]
     command("export", folder.path, tmp_path / "model")
-    theirs = transformers.pipeline("text-classification", str(tmp_path / "model"))(texts)
+    theirs = transformers.pipeline("text-classification", str(tmp_path / "model"), device="cpu")(
+        texts
+    )
     assert [row["row"] for row in ours] == [2, 3, 4]
     assert [row["label"] for row in ours] == [row["label"] for row in theirs]
     assert [row["probability"] for row in ours] == pytest.approx(
@@ -96,7 +98,7 @@ def test_an_exported_chat_model_answers_as_the_run_does(run, command, tmp_path, 
     folder = run("instruction", family=family, learning_rate=2e-2, rank=8, local_epochs=4)
     ours = json.loads(command("predict", folder.path, "the old cat", "--max-new-tokens", 12))
     command("export", folder.path, tmp_path / "model")
-    chat = transformers.pipeline("text-generation", str(tmp_path / "model"))
+    chat = transformers.pipeline("text-generation", str(tmp_path / "model"), device="cpu")
     (theirs,) = chat(
         [{"role": "user", "content": "the old cat"}], max_new_tokens=12, do_sample=False
     )
@@ -166,19 +168,23 @@ def test_help_and_early_errors_import_no_model_library(arguments):
     assert " torch" not in done.stderr and "Traceback" not in done.stderr
 
 
-def test_a_format_1_folder_opens_and_resumes(command, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("version", "next_loss"), [(1, 1.1079427)])  # as that release gave it
+def test_a_stored_folder_opens_resumes_and_repeats(
+    command, tmp_path, monkeypatch, version, next_loss
+):
     monkeypatch.chdir(shutil.copytree(HERE / "fixtures/format-1", tmp_path / "copy"))
-    stored = RunFolder.open(Path("run")).metrics()
-    scores = json.loads(command("evaluate", "run", "--data", "eval.jsonl", "--set", "model=base"))
-    assert scores["loss"] == pytest.approx(stored[-1]["loss"], rel=1e-5)
-    keys = (
-        "resume=true",
-        "output-dir=run",
-        "num-server-rounds=2",
-        "model=base",
-        "data=train.jsonl",
-        "eval-data=eval.jsonl",
+    shutil.copytree(HERE / f"fixtures/format-{version}/run", "stored")
+    losses = [row["loss"] for row in RunFolder.open(Path("stored")).metrics()]
+    scores = command(
+        "evaluate", "stored", "--data=eval.jsonl", "--set=model=base", "--set=device=cpu"
     )
-    command("run", *(part for key in keys for part in ("--set", key)))
-    assert [row["round"] for row in RunFolder.open(Path("run")).metrics()] == [0, 1, 2]
-    assert Path("run/report.html").exists()
+    assert json.loads(scores)["loss"] == pytest.approx(losses[-1], rel=1e-5)
+
+    keys = ["model=base", "data=train.jsonl", "eval-data=eval.jsonl", "device=cpu"]
+    flags = [f"--set={key}" for key in (*keys, f"num-server-rounds={len(losses)}")]
+    command("run", "stored/config.toml", *flags, "--set=output-dir=again")
+    command("run", *flags, "--set=output-dir=stored", "--set=resume=true")
+    for name in ("again", "stored"):
+        found = [row["loss"] for row in RunFolder.open(Path(name)).metrics()]
+        assert found == pytest.approx([*losses, next_loss], rel=1e-5)
+    assert Path("stored/report.html").exists()

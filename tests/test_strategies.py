@@ -183,8 +183,18 @@ def test_svd_redistribute_keeps_dead_directions_trainable():
 def test_neighbouring_seeds_do_not_share_their_draws():
     draws = {
         seed: [
-            tuple(FedAvg(seed=seed, fraction_train=0.1).sample(range(100), r)) for r in range(20)
+            tuple(FedAvg(seed=seed, fraction_train=0.1, sampling="random").sample(range(100), r))
+            for r in range(20)
         ]
         for seed in (42, 43)
     }
     assert len({*draws[42], *draws[43]}) == 40 and all(len(draw) == 10 for draw in draws[42])
+
+
+@pytest.mark.parametrize(("clients", "fraction"), [(10, 0.3), (7, 0.5), (100, 0.01)])
+def test_clients_take_turns(clients, fraction):
+    strategy, turns = FedAvg(fraction_train=fraction), np.zeros(clients)
+    for server_round in range(1, 30):
+        turns[strategy.sample(range(clients), server_round)] += 1
+        assert np.ptp(turns) <= 1
+    assert strategy.sample(range(clients), 1) != strategy.sample(range(clients), 1, attempt=1)

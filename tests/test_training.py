@@ -109,7 +109,7 @@ def test_local_training_equals_a_stock_loop_with_the_dense_penalty(settings, pul
         optimizer.step()
         optimizer.zero_grad()
     for name, tensor in plain.parameters.items():
-        torch.testing.assert_close(trained[name], tensor.detach(), atol=1e-4, rtol=0)
+        torch.testing.assert_close(trained[name], tensor.detach().cpu(), atol=1e-4, rtol=0)
     assert (metrics["steps"], metrics["examples"]) == (6, 32)
     assert metrics["penalty_gradient_share"] == pytest.approx(mu * unit_share, rel=1e-3)
 
@@ -163,3 +163,13 @@ def test_each_epoch_covers_the_rounds_rows_once():
     assert [len(step) for step in steps] == [8, 8, 8, 6] * 2
     first, second = np.concatenate(steps[:4]), np.concatenate(steps[4:])
     assert len(set(first)) == 30 and set(first) == set(second) and list(first) != list(second)
+
+
+@pytest.mark.parametrize("family", [*tiny.ENCODERS, *tiny.CAUSAL])
+def test_without_model_dropout_training_sees_the_model_that_is_evaluated(settings, family):
+    experiment = prepare(settings("multiple-choice", family))
+    model, task, rows = model_for(experiment.config), experiment.task, experiment.data.evaluation
+    model.load(model.new_adapter(2, seed=0), 4)
+    expected = task.metrics(loop.evaluate(model, task, rows))["loss"]
+    _, metrics = loop.train(model, task, rows, Objective(), loop.Schedule(batch_size=16), seed=0)
+    assert metrics["train_loss"] == pytest.approx(expected, rel=1e-5)

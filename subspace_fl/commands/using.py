@@ -53,10 +53,12 @@ def predict(
 
     Example: subspace-fl predict runs/first "My card has not arrived"
     """
+    from subspace_fl.paths import DATA_SUFFIXES
+
     if bool(text.strip()) == bool(data):
         raise UserError("Give either a text or --data FILE.")
     folder, config = _open(run, assignments, data)
-    if text.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".parquet")) and " " not in text:
+    if text.lower().endswith(DATA_SUFFIXES) and " " not in text:
         raise UserError(f"To predict for the rows of a file, write --data {text}")
     choices = [entry for entry in choice or () if entry.strip()]
     if text and (len(choices) < 2 if config.task == "multiple-choice" else choices):
@@ -86,9 +88,8 @@ def export(
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target.absolute()} already exists and is not an empty folder.")
     folder, config = _open(run, ["precision=float32", "device=cpu", *(assignments or ())])
-    _load(folder, config.replace(fast_path=False, quantize=False)).export(
-        target.absolute(), as_quantized=config.quantize
-    )
+    plain = config.replace(fast_path=False, quantize=False, model_dropout=True)
+    _load(folder, plain).export(target.absolute(), as_quantized=config.quantize)
     print(target.absolute())
 
 
@@ -99,7 +100,7 @@ def _open(run: Path, assignments: list[str] | None, data: str = "") -> "tuple[Ru
 
     show_log(on_stderr=True)
     folder = RunFolder.open(run)
-    if not (folder.adapter_path / "adapter_model.safetensors").exists():
+    if not folder.weights_path.exists():
         raise UserError(f"{folder.path} has no adapter yet.")
     changes = dict(map(split_assignment, assignments or ()))
     # What the run was trained on, and where, has no say here.

@@ -52,6 +52,9 @@ class Rows(Sequence[Example]):
         parts = np.split(record[1 + count :], ends[:-1])
         return Example(parts[:count], parts[count:], int(self.targets[index]))
 
+    def class_counts(self, classes: int) -> np.ndarray:
+        return np.bincount(self.targets[self.indices], minlength=classes)
+
 
 class Store:
     """`groups` holds each row's place in `group_names`: its `partition-by` value, file or label."""

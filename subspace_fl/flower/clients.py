@@ -52,14 +52,16 @@ class Clients(PollingGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         originals, routed = list(messages), []
-        flat: dict[int, RecordDict] = {}  # most messages of a round share one ArrayRecord
+        flat: dict[tuple[str, int], RecordDict] = {}  # most messages of a round share their arrays
         for message in originals:
-            client, arrays = message.metadata.dst_node_id, message.content.array_records["arrays"]
-            if id(arrays) not in flat:
-                flat[id(arrays)] = wire.flatten(from_record(arrays))
+            client, records = message.metadata.dst_node_id, RecordDict()
+            for key, arrays in message.content.array_records.items():
+                if (key, id(arrays)) not in flat:
+                    flat[key, id(arrays)] = wire.flatten(from_record(arrays), key)
+                records.update(flat[key, id(arrays)])
             config = {**message.content.config_records["config"], "client": client}
             kind = message.metadata.message_type
-            routed.append(self._brief(self.node_of(client), kind, config, flat[id(arrays)]))
+            routed.append(self._brief(self.node_of(client), kind, config, records))
         pushed = zip(self.engine.push_messages(routed), originals, strict=True) if routed else []
         for message_id, message in pushed:
             if message_id:  # a node that has just left gets none, and so counts as silent

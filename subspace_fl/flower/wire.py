@@ -10,19 +10,19 @@ from subspace_fl.adapter import Adapter
 from subspace_fl.flower.records import from_record, to_record
 
 
-def flatten(adapter: Adapter) -> RecordDict:
+def flatten(adapter: Adapter, key: str = "arrays") -> RecordDict:
     layout = json.dumps({name: tensor.shape for name, tensor in adapter.items()})
     flat = torch.cat([tensor.flatten() for tensor in adapter.values()])
     return RecordDict(
-        {"flat": to_record({"values": flat}), "layout": ConfigRecord({"shapes": layout})}
+        {key: to_record({"values": flat}), f"{key}-layout": ConfigRecord({"shapes": layout})}
     )
 
 
-def unflatten(content: RecordDict) -> Adapter:
+def unflatten(content: RecordDict, key: str = "arrays") -> Adapter:
     """Raises ValueError if the layout does not describe the array."""
     try:
-        shapes = json.loads(str(content["layout"]["shapes"]))
-        flat = from_record(content.array_records["flat"])["values"]
+        shapes = json.loads(str(content[f"{key}-layout"]["shapes"]))
+        flat = from_record(content.array_records[key])["values"]
         parts = flat.split([math.prod(shape) for shape in shapes.values()])
         return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
     except (LookupError, TypeError, AttributeError, RuntimeError, EOFError) as error:

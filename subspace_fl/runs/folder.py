@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from subspace_fl.adapter import Adapter
     from subspace_fl.data.federated import FederatedData
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 LIBRARIES = ("flwr", "torch", "transformers", "peft")
 # These do not alter the experiment, or are compared by content instead of by name.
 FREE_ON_RESUME = {
@@ -41,12 +42,19 @@ class State:
     metrics: dict[str, Any]  # of the round's training; its evaluation follows
     geometry: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
+    carried: dict[str, "Adapter"] = field(default_factory=dict)  # see `momentum.advance`
+
+    @property
+    def start(self) -> "Adapter":
+        """What the next round's clients train from."""
+        return self.carried.get("start", self.adapter)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.adapter_path = self.path / "adapter"
+        self.weights_path = self.adapter_path / ADAPTER_WEIGHTS
         self.config_path = self.path / "config.toml"
         self.metrics_path = self.path / "metrics.jsonl"
         self.checkpoint_path = self.path / "checkpoint.safetensors"
@@ -162,9 +170,13 @@ class RunFolder:
     def write_checkpoint(self, state: State) -> None:
         from safetensors.torch import save
 
-        rest = {key: value for key, value in vars(state).items() if key != "adapter"}
-        metadata = {"state": json.dumps(rest), "order": json.dumps(list(state.adapter))}
-        files.write_whole(self.checkpoint_path, save(state.adapter, metadata))
+        rest = dict(vars(state))
+        tensors = dict(rest.pop("adapter"))
+        for kind, adapter in rest.pop("carried").items():
+            # A frozen tensor is in every adapter, and safetensors refuses shared memory.
+            tensors |= {f"{kind}/{name}": tensor.clone() for name, tensor in adapter.items()}
+        metadata = {"state": json.dumps(rest), "order": json.dumps(list(tensors))}
+        files.write_whole(self.checkpoint_path, save(tensors, metadata))
 
     def read_checkpoint(self) -> State | None:
         from safetensors.torch import load
@@ -172,9 +184,11 @@ class RunFolder:
         if not self.checkpoint_path.exists():
             return None
         tensors = load(self.checkpoint_path.read_bytes())
-        return State(
-            adapter={name: tensors[name] for name in self._metadata("order")}, **self.progress()
-        )
+        adapters: dict[str, Adapter] = {}
+        for key in self._metadata("order"):
+            kind, _, name = key.rpartition("/")
+            adapters.setdefault(kind, {})[name] = tensors[key]
+        return State(adapter=adapters.pop(""), carried=adapters, **self.progress())
 
     def progress(self) -> dict[str, Any]:
         """The checkpoint without its tensors; empty if there is none yet."""

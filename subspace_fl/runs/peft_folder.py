@@ -11,24 +11,15 @@ from safetensors.torch import save
 from subspace_fl.adapter import Adapter
 from subspace_fl.config import Config, items
 from subspace_fl.runs import files
+from subspace_fl.runs.folder import ADAPTER_WEIGHTS
 from subspace_fl.tasks import Instruction, Task
 from subspace_fl.training.model import LoraModel, head_settings
 
-WEIGHTS = "adapter_model.safetensors"
 CARD_KEYS = (
-    *(
-        "task",
-        "strategy",
-        "mu",
-        "mu-share",
-        "basis-alpha",
-        "lambda",
-        "rank",
-        "lora-alpha",
-        "num-server-rounds",
-    ),
-    *("fraction-train", "local-epochs", "max-local-examples", "batch-size", "learning-rate"),
-    *("head-learning-rate", "max-length", "quantize", "seed"),
+    *("task", "strategy", "mu", "mu-share", "basis-alpha", "lambda", "rank", "lora-alpha"),
+    *("num-server-rounds", "fraction-train", "server-momentum", "averaging", "local-epochs"),
+    *("max-local-examples", "batch-size", "learning-rate", "head-learning-rate", "model-dropout"),
+    *("max-length", "quantize", "seed"),
 )
 CARD = """\
 ---
@@ -99,7 +90,7 @@ def tokenizer_to_save(task: Task) -> Any:
 
 
 def write_weights(folder: Path, adapter: Adapter) -> None:
-    files.write_whole(folder / WEIGHTS, save(adapter, {"format": "pt"}))
+    files.write_whole(folder / ADAPTER_WEIGHTS, save(adapter, {"format": "pt"}))
 
 
 def write_card(folder: Path, config: Config, model: LoraModel, row: dict[str, Any]) -> None:

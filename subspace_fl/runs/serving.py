@@ -39,7 +39,7 @@ class TrainedRun:
             self._model.fingerprint, bytes.fromhex(folder.about["base-model"])
         ):
             raise UserError(f"{config.model} is not the base model that this run was trained on.")
-        self._model.load(load_file(folder.adapter_path / peft_folder.WEIGHTS), config.lora_alpha)
+        self._model.load(load_file(folder.weights_path), config.lora_alpha)
         log.info("%-10s %s, on %s", "model", config.model, self._model.describe())
 
     def evaluate(self, sources: Sequence[Source]) -> dict[str, float]:

@@ -2,10 +2,11 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -27,7 +28,7 @@ from subspace_fl.console import log
 from subspace_fl.errors import UserError
 from subspace_fl.flower.records import from_record, to_record
 from subspace_fl.flower.waiting import wait_for_nodes
-from subspace_fl.lowrank import Factors, weighted_mean
+from subspace_fl.lowrank import Factors, svd, weighted_mean, weighted_sum
 from subspace_fl.objective import Objective
 from subspace_fl.seeds import stream
 from subspace_fl.strategies.replies import Update, screen
@@ -60,6 +61,7 @@ class LoraStrategy(Strategy):
     min_replies: int = 0  # 0 is half of those asked
     round_timeout: float = 3600.0
     max_update_ratio: float = 10.0
+    sampling: str = "turns"
     weighting: str = "rows"
     lora_alpha: float = 16.0
     seed: int = 42
@@ -82,6 +84,20 @@ class LoraStrategy(Strategy):
     ) -> Factors:
         """The new global factors for a stack of layers of one shape."""
 
+    def mix_factors(self, pairs: Sequence[Factors], weights: Weights) -> Factors:
+        """A weighted sum of global factors from different rounds, in this method's form."""
+        mixed = svd(weighted_sum(pairs, weights), pairs[0].rank).orthonormal_b()
+        return self.combine([mixed], [1.0], mixed, server_round=1)
+
+    def mix(self, adapter: Adapter, other: Adapter, share: float) -> Adapter:
+        """adapter + share·(other − adapter). A negative share leads away from the other."""
+        return _merge(
+            [adapter, other],
+            [1 - share, share],
+            adapter,
+            lambda pairs, weights, _: self.mix_factors(pairs, weights),
+        )
+
     def initialize(self, adapter: Adapter) -> Adapter:
         """Turn a fresh PEFT adapter into this method's start."""
         adapter = dict(adapter)
@@ -100,7 +116,11 @@ class LoraStrategy(Strategy):
         """Who trains in a round: a function of the seed, the round and who is there."""
         present = sorted(nodes)
         count = max(1, self.min_replies, math.floor(self.fraction_train * len(present) + 0.5))
-        order = stream(self.seed, "sample", server_round, attempt).permutation(len(present))
+        if self.sampling == "turns":
+            queue = stream(self.seed, "turns").permutation(len(present))
+            order = np.roll(queue, -count * (server_round - 1 + attempt))
+        else:
+            order = stream(self.seed, "sample", server_round, attempt).permutation(len(present))
         return sorted(present[index] for index in order[:count])
 
     def configure_train(
@@ -140,14 +160,12 @@ class LoraStrategy(Strategy):
         weights = [count / sum(counts) for count in counts]
         before, rank = self._global, rank_of(self._global)
         clients = [self._with_rank(update.adapter, rank) for update in updates]
-        after = dict(before)
-        for name in before:
-            if role(name) == "head":
-                after[name] = weighted_mean([client[name] for client in clients], weights)
-        for layers in layer_groups(before, copies=len(clients)):
-            pairs = [stack(client, layers) for client in clients]
-            combined = self.combine(pairs, weights, stack(before, layers), server_round)
-            after |= unstack(combined, layers)
+        after = _merge(
+            clients,
+            weights,
+            before,
+            lambda pairs, p, last: self.combine(pairs, p, last, server_round),
+        )
         if not all(tensor.isfinite().all() for tensor in after.values()):
             raise UserError(f"Round {server_round} overflowed. Lower learning-rate.")
 
@@ -205,6 +223,23 @@ class LoraStrategy(Strategy):
     def _with_rank(self, adapter: Adapter, rank: int) -> Adapter:
         self.check_ranks([rank], rank_of(adapter))
         return with_rank(adapter, rank, self.singular_values_in or "")
+
+
+def _merge(
+    adapters: Sequence[Adapter],
+    weights: Weights,
+    previous: Adapter,
+    rule: Callable[[Sequence[Factors], Weights, Factors], Factors],
+) -> Adapter:
+    """The weighted mean of the heads, and the rule's factors."""
+    merged = dict(previous)
+    for name in previous:
+        if role(name) == "head":
+            merged[name] = weighted_mean([adapter[name] for adapter in adapters], weights)
+    for layers in layer_groups(previous, copies=len(adapters)):
+        pairs = [stack(adapter, layers) for adapter in adapters]
+        merged |= unstack(rule(pairs, weights, stack(previous, layers)), layers)
+    return merged
 
 
 def _mean_metric(updates: Sequence[Update], weights: Weights, key: str) -> float | None:

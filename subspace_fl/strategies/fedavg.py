@@ -14,3 +14,6 @@ class FedAvg(LoraStrategy):
         self, clients: Sequence[Factors], weights: Weights, previous: Factors, server_round: int
     ) -> Factors:
         return mean_of_factors(clients, weights)
+
+    def mix_factors(self, pairs: Sequence[Factors], weights: Weights) -> Factors:
+        return mean_of_factors(pairs, weights)

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import torch
 
 from subspace_fl.lowrank import Factors, mean_of_factors
-from subspace_fl.strategies.base import LoraStrategy, Weights
+from subspace_fl.strategies.base import Weights
+from subspace_fl.strategies.fedavg import FedAvg
 
 
 @dataclass(kw_only=True)
-class FedRotLoRA(LoraStrategy):
+class FedRotLoRA(FedAvg):
     rotation: float = 0.5  # τ
 
     def combine(

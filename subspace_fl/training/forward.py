@@ -114,7 +114,8 @@ class Forward:
         if type(self._model).__name__.endswith("ForMultipleChoice"):
             # These heads want (rows, choices, length). With one choice a row, rows may differ.
             inputs = {k: v[:, None] if isinstance(v, Tensor) else v for k, v in inputs.items()}
-        return self._model(**inputs).logits
+        cached = getattr(self._model.config, "use_cache", False)
+        return self._model(**inputs, **{"use_cache": False} if cached else {}).logits
 
     def _by_token(self, inputs: dict[str, Any]) -> Tensor:
         """The last hidden states or, on the plain path, the logits."""

@@ -8,7 +8,8 @@ import torch
 
 from subspace_fl.adapter import Adapter, is_trained
 from subspace_fl.objective import Objective
-from subspace_fl.tasks.base import Example, Scores, Task
+from subspace_fl.tasks.base import Example, Model, Scores, Task
+from subspace_fl.training.classifier import SAMPLE_ROWS, Discounted, OutputOptimizer
 from subspace_fl.training.hardware import memory_advice
 from subspace_fl.training.model import LoraModel
 from subspace_fl.training.optimizer import AdapterOptimizer
@@ -44,14 +45,23 @@ def train(
     objective: Objective,
     schedule: Schedule,
     seed: int,
+    class_counts: np.ndarray | None = None,
 ) -> tuple[Adapter, dict[str, float]]:
-    """Train the loaded adapter with a fresh AdamW. Returns the trained tensors, and metrics."""
+    """Train the loaded adapter with a fresh AdamW. Returns the trained tensors, and metrics.
+
+    With the client's `class_counts`, a classifier is trained as in `classifier.py`.
+    """
     torch.manual_seed(seed)
-    model.module.train()
-    optimizer = AdapterOptimizer(
-        model, objective, schedule.learning_rate, schedule.head_learning_rate
-    )
     steps = list(batches(len(rows), schedule, seed))
+    forward: Model = model.forward
+    head_rate, output = schedule.head_learning_rate, None
+    if class_counts is not None:
+        sample = [rows[index] for index in np.concatenate(steps)[: min(len(rows), SAMPLE_ROWS)]]
+        forward = Discounted(model.forward, class_counts)
+        output = OutputOptimizer(model, sample, head_rate, schedule.max_tokens_per_pass)
+        head_rate = min(head_rate, schedule.learning_rate)  # for its hidden layers and its bias
+    optimizer = AdapterOptimizer(model, objective, schedule.learning_rate, head_rate, output)
+    model.module.train()
     metrics = {"steps": float(len(steps)), "examples": float(sum(map(len, steps)))}
     total_loss, total_count = torch.zeros((), device=model.device), 0
     for step, indices in enumerate(steps, 1):
@@ -59,7 +69,7 @@ def train(
         # Dividing by the whole batch's count makes the gradient independent of the passes.
         count = sum(map(task.count, batch))
         for group in model.forward.passes(batch, schedule.max_tokens_per_pass):
-            loss = task.score(model.forward, [batch[index] for index in group]).loss
+            loss = task.score(forward, [batch[index] for index in group]).loss
             (loss / count).backward()
             total_loss += loss.detach()
             del loss  # its autograd nodes would tie the next CUDA graph to this stream

@@ -1,6 +1,7 @@
 """A pretrained model with LoRA layers and a head, into which adapters are loaded."""
 
 import importlib.util
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -39,6 +40,7 @@ class ModelSpec:
     quantize: bool = False
     gradient_checkpointing: bool = False
     fast_path: bool = True
+    model_dropout: bool = True
 
 
 class LoraModel:
@@ -84,6 +86,15 @@ class LoraModel:
         self._stacks_by_rank: dict[int, FactorStacks] = {}
         self.stacks = FactorStacks({}, self.device)  # of the adapter that is loaded
 
+    @property
+    def output_name(self) -> str:
+        """The head's last matrix, which gives the logits."""
+        return [name for name, tensor in self.head.items() if tensor.ndim == 2][-1]
+
+    def is_new(self, name: str) -> bool:
+        """Whether the checkpoint lacks this tensor of the head."""
+        return name.removeprefix(PEFT_PREFIX) in self._missing
+
     def describe(self) -> str:
         precision = str(self.dtype).removeprefix("torch.") + ", 4-bit base" * self.spec.quantize
         return f"{hardware.describe(self.device)}, {precision}, {self.path}"
@@ -111,7 +122,7 @@ class LoraModel:
                 tensor = torch.from_numpy(draw).float()
             elif role(name) == "b":
                 tensor = torch.zeros(tensor.shape[0], rank)
-            elif name.removeprefix(PEFT_PREFIX) in self._missing and tensor.ndim == 2:
+            elif self.is_new(name) and tensor.ndim == 2:
                 tensor = self._random_weight(tensor, seed, name)
             adapter[name] = tensor
         return adapter
@@ -240,6 +251,10 @@ def _load_base(
     settings = head_settings(checkpoint, spec)
     skeleton = checkpoint.skeleton(spec.task, **settings)
     dtype = hardware.choose_dtype(spec.precision, device, skeleton.num_parameters())
+    if not spec.model_dropout:
+        for key, value in checkpoint.config.to_dict().items():
+            if re.search("dropout|pdrop", key) and isinstance(value, float):
+                settings[key] = 0.0
     if spec.quantize:
         if importlib.util.find_spec("bitsandbytes") is None:
             raise UserError('quantize=true needs bitsandbytes: pip install ".[qlora]"')

@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 from subspace_fl.adapter import is_trained
 from subspace_fl.lowrank import Factors
 from subspace_fl.objective import Objective
+from subspace_fl.training.classifier import OutputOptimizer
 from subspace_fl.training.model import LoraModel
 from subspace_fl.training.penalty import penalty_gradient
 from subspace_fl.training.stacks import gradient_of
@@ -18,7 +19,12 @@ class AdapterOptimizer:
     """Minimises the task's loss plus the objective's penalty, from the adapter that is loaded."""
 
     def __init__(
-        self, model: LoraModel, objective: Objective, rate: float, head_rate: float
+        self,
+        model: LoraModel,
+        objective: Objective,
+        rate: float,
+        head_rate: float,
+        output: OutputOptimizer | None = None,
     ) -> None:
         self._objective = objective
         self._scale = model.lora_layers[0].scaling["default"]
@@ -29,8 +35,10 @@ class AdapterOptimizer:
         self._groups = [(pair, Factors(*map(torch.clone, pair))) for pair in model.stacks.pairs]
         self._factors = [factor for pair, _ in self._groups for factor in self._trained(pair)]
         self._head = list(model.head.values())
+        self._output = output
+        rest = [tensor for tensor in self._head if not (output and tensor is output.weight)]
         self._adamw = torch.optim.AdamW(
-            [{"params": self._factors, "lr": rate}, {"params": self._head, "lr": head_rate}],
+            [{"params": self._factors, "lr": rate}, {"params": rest, "lr": head_rate}],
             weight_decay=0.0,
             fused=True,
         )
@@ -52,6 +60,8 @@ class AdapterOptimizer:
                 gradient.add_(extra, alpha=1 / self._layer_count)
         if max_grad_norm:
             clip_grad_norm_(self._factors + self._head, max_grad_norm, foreach=True)
+        if self._output:
+            self._output.step()
         self._adamw.step()
         self._adamw.zero_grad(set_to_none=False)
 
