@@ -30,7 +30,8 @@ from subspace_fl.lowrank import svd, weighted_sum
 from subspace_fl.tasks import TASKS
 from subspace_fl.training import Objective, hardware, loop, optimizer
 from subspace_fl.training.fast.linear import FrozenWeight
-from subspace_fl.training.model import ModelSpec, load_model
+from subspace_fl.training.model import load_model
+from subspace_fl.training.pretrained import ModelSpec
 
 PAPER = Objective(mu=0.05, b_pull=0.01, decay=1e-5)
 

@@ -61,7 +61,7 @@ def _clients(experiment: Experiment) -> list[str]:
 def _traffic(experiment: Experiment) -> str:
     from subspace_fl.strategies import strategy_class
     from subspace_fl.training.checkpoint import open_checkpoint
-    from subspace_fl.training.model import adapter_sizes
+    from subspace_fl.training.pretrained import adapter_sizes
 
     config, clients = experiment.config, experiment.data.client_names
     strategy = config.build(strategy_class(config.strategy))

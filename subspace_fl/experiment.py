@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from subspace_fl.data.federated import FederatedData
     from subspace_fl.data.store import Store
     from subspace_fl.tasks.base import Task
-    from subspace_fl.training.model import LoraModel, ModelSpec
+    from subspace_fl.training.model import LoraModel
+    from subspace_fl.training.pretrained import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def task_for(config: Config) -> "Task":
 
 
 def model_spec(config: Config) -> "ModelSpec":
-    from subspace_fl.training.model import ModelSpec
+    from subspace_fl.training.pretrained import ModelSpec
 
     targets = tuple(items(config.target_modules))
     return config.build(ModelSpec, num_labels=len(items(config.labels)), target_modules=targets)

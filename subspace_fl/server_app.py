@@ -74,7 +74,7 @@ def _train(config: Config, grid: Grid, folder: RunFolder, *, simulated: bool) ->
     from subspace_fl.runs.recorder import Recorder
     from subspace_fl.strategies import strategy_class
     from subspace_fl.training.checkpoint import open_checkpoint
-    from subspace_fl.training.model import adapter_sizes
+    from subspace_fl.training.pretrained import adapter_sizes
 
     method = strategy_class(config.strategy)
     adapter_sizes(open_checkpoint(config.model), model_spec(config), config.rank)

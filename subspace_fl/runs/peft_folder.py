@@ -13,7 +13,8 @@ from subspace_fl.config import Config, items
 from subspace_fl.runs import files
 from subspace_fl.runs.folder import ADAPTER_WEIGHTS
 from subspace_fl.tasks import Instruction, Task
-from subspace_fl.training.model import LoraModel, head_settings
+from subspace_fl.training.model import LoraModel
+from subspace_fl.training.pretrained import head_settings
 
 CARD_KEYS = (
     *("task", "strategy", "mu", "mu-share", "basis-alpha", "lambda", "rank", "lora-alpha"),

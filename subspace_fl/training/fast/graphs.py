@@ -3,6 +3,7 @@
 A pass is padded to one of a few shapes. Each shape's forward and backward work is recorded once.
 """
 
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(model.device)
         self._recordings: dict[Hashable, _Recording] = {}
+        # PyTorch mends this itself when a thread's first backward step is a product.
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA")
 
     def shape_for(self, sequences: int, length: int) -> tuple[int, int] | None:
         """What to pad a batch to, or None if it is better run as it comes."""
