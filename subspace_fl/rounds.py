@@ -25,12 +25,13 @@ from subspace_fl.training import classifier, loop
 from subspace_fl.training.model import LoraModel
 
 SUMS = ("rows", "count", "loss-sum", "correct")
+WORD_JOINER = re.compile(r"(?<=\w)[_-](?=\w)")
 
 
 def first_adapter(config: Config, model: LoraModel, task: Task, strategy: LoraStrategy) -> State:
     adapter = model.new_adapter(config.rank, config.seed)
     if config.skew_aware and model.is_new(model.output_name):
-        names = [LabelledText(re.sub("[_-]", " ", label)) for label in items(config.labels)]
+        names = [LabelledText(WORD_JOINER.sub(" ", label)) for label in items(config.labels)]
         model.load(adapter, config.lora_alpha)
         adapter |= classifier.start_from_names(model, task.encode(names))
     if config.init_adapter:

@@ -77,7 +77,7 @@ def _train(config: Config, grid: Grid, folder: RunFolder, *, simulated: bool) ->
     from subspace_fl.training.pretrained import adapter_sizes
 
     method = strategy_class(config.strategy)
-    adapter_sizes(open_checkpoint(config.model), model_spec(config), config.rank)
+    adapter_sizes(open_checkpoint(config.model), model_spec(config), config.rank)  # checks the rank
     # A server that does not evaluate needs the model only for its shapes and its fingerprint.
     model = model_for(config if simulated else config.replace(device="cpu", quantize=False))
     log.info("%-10s %s for %s, on %s", "model", config.model, config.task, model.describe())

@@ -168,10 +168,11 @@ def test_help_and_early_errors_import_no_model_library(arguments):
     assert " torch" not in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize(("version", "next_loss"), [(1, 1.1079427)])  # as that release gave it
+@pytest.mark.parametrize(("version", "next_loss"), [(1, 1.1079427), (2, 1.1528334)])
 def test_a_stored_folder_opens_resumes_and_repeats(
     command, tmp_path, monkeypatch, version, next_loss
 ):
+    """`next_loss` is what the release that wrote the folder gave for one more round."""
     monkeypatch.chdir(shutil.copytree(HERE / "fixtures/format-1", tmp_path / "copy"))
     shutil.copytree(HERE / f"fixtures/format-{version}/run", "stored")
     losses = [row["loss"] for row in RunFolder.open(Path("stored")).metrics()]

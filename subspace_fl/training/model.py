@@ -55,12 +55,8 @@ class LoraModel:
             for name, parameter in (self.parameters | self._frozen).items()
         }
         packs, self.path = accelerate(base) if spec.fast_path else (False, "plain path")
-        graphs = None
-        if (
-            packs
-            and self.device.type == "cuda"
-            and not (spec.quantize or spec.gradient_checkpointing)
-        ):
+        graphs, saves_memory = None, spec.quantize or spec.gradient_checkpointing
+        if packs and self.device.type == "cuda" and not saves_memory:
             graphs, self.path = Graphs(base, self.checkpoint.positions), f"{self.path}, CUDA graphs"
         self.forward = Forward(base, self.checkpoint.tokenizer, packs=packs, graphs=graphs)
         self._stacks_by_rank: dict[int, FactorStacks] = {}
@@ -124,7 +120,8 @@ class LoraModel:
             gradient_of(parameter).zero_()
         rank = rank_of(adapter)
         if rank not in self._stacks_by_rank:
-            self._stacks_by_rank[rank] = FactorStacks(adapter, self.device)
+            in_order = {name: adapter[name] for name in self.parameters}
+            self._stacks_by_rank[rank] = FactorStacks(in_order, self.device)
         if self.stacks is not self._stacks_by_rank[rank]:
             self._stacks_by_rank[rank].bind(self.parameters)
         self.stacks = self._stacks_by_rank[rank]
