@@ -59,6 +59,19 @@ def test_a_bad_reply_is_dropped_and_leaves_no_trace(reason):
     torch.testing.assert_close(outcome.adapter, strategy.aggregate(1, good).adapter, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("size", "dropped"), [(0.1, []), (5, [2])])
+def test_a_client_that_still_learns_is_kept_beside_those_that_fit_already(size, dropped):
+    strategy = SubspaceReg()
+    clients = zip(
+        federation.ask(strategy, START, 3), (1e-6, 1e-6, size), (1e-7, 1e-5, 0.8), strict=True
+    )
+    replies = [
+        federation.reply(message, dense.nudged(START, move, 1), 10, train_loss=loss)
+        for message, move, loss in clients
+    ]
+    assert list(strategy.aggregate(1, replies).dropped) == dropped
+
+
 def test_uniform_weighting_ignores_row_counts():
     strategy = SubspaceReg(weighting="uniform")
     messages = federation.ask(strategy, START, 2)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 from flwr.app import Message
@@ -11,6 +12,7 @@ from subspace_fl.adapter import Adapter, is_trained, role
 from subspace_fl.flower.records import from_record
 
 DIVERGENCE_NEEDS_REPLIES = 3
+FITTED_LOSS = 0.01  # below it, a client may hardly move
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,10 @@ def screen(
         except _UnusableError as reason:
             dropped[node] = str(reason)
     if max_ratio and len(updates) >= DIVERGENCE_NEEDS_REPLIES:
+        # Beside clients that fit their rows already, any honest step looks large.
+        fitted = median(u.metrics.get("train_loss", math.inf) for u in updates) < FITTED_LOSS
         for update, ratio in zip(updates, _size_ratios(updates), strict=True):
-            if ratio > max_ratio:
+            if ratio > max_ratio and (not fitted or _outgrows(update, sent[update.node])):
                 dropped[update.node] = f"diverged: its update is {ratio:.3g} times the median size"
     return [update for update in updates if update.node not in dropped], dropped
 
@@ -89,6 +93,11 @@ def _read(reply: Message, sent: Adapter, trained_factors: str, server_round: int
     return Update(
         reply.metadata.src_node_id, metrics["num-examples"], sent | tensors, metrics, movement
     )
+
+
+def _outgrows(update: Update, sent: Adapter) -> bool:
+    """Whether the update is larger than the whole adapter that it started from."""
+    return math.hypot(*update.movement) > math.hypot(*(t.norm().item() for t in sent.values()))
 
 
 def _size_ratios(updates: list[Update]) -> np.ndarray:
