@@ -114,11 +114,8 @@ def time_ours(work, rows, precision, options):
 
     def whole_round():
         clients = [train(rows[k :: work.clients], PAPER) for k in range(work.clients)]
-        weights, after, started = (
-            [1 / work.clients] * work.clients,
-            dict(start),
-            time.perf_counter(),
-        )
+        weights, after = [1 / work.clients] * work.clients, dict(start)
+        started = time.perf_counter()
         for layers in layer_groups(start, work.clients):
             total = weighted_sum([stack(client, layers) for client in clients], weights)
             after |= unstack(svd(total, options.rank).orthonormal_b(), layers)
@@ -232,8 +229,8 @@ def main(options):
                 kinds = f"{own} / {other}" + " (defaults)" * ((own, other) == pairs[-1])
                 print(
                     f"| {label} | {kinds} | {total:.1f} / {their_total:.1f} | "
-                    f"{their_total / total:.1f}x "
-                    f"| {operations / rates[own] / total:.0%} | {peak:.1f} / {their_peak:.1f} |",
+                    f"{their_total / total:.1f}x | {operations / rates[own] / total:.0%} | "
+                    f"{peak:.1f} / {their_peak:.1f} |",
                     flush=True,
                 )
 

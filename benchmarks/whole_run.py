@@ -32,9 +32,8 @@ def time_run(app, keys, *arguments):
 
 if __name__ == "__main__":
     data, baseline = Path(sys.argv[1]).resolve() / "banking77", HERE / "baseline_app"
-    shared = tomllib.loads((baseline / "pyproject.toml").read_text())["tool"]["flwr"]["app"][
-        "config"
-    ]
+    project = tomllib.loads((baseline / "pyproject.toml").read_text())
+    shared = project["tool"]["flwr"]["app"]["config"]
     shared |= {
         "model": DEFAULTS["model"],
         "data": f"{data}/train.csv",

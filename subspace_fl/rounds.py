@@ -95,13 +95,9 @@ class Rounds:
                 answers = [r for r in replies if r.metadata.message_type == MessageType.TRAIN]
                 outcome = self.strategy.aggregate(state.round + 1, answers)
                 for client, reason in outcome.dropped.items():
-                    dropped[self.clients.names[client]] = reason
-                    log.warning(
-                        "round %d: dropped %s: %s",
-                        state.round + 1,
-                        self.clients.names[client],
-                        reason,
-                    )
+                    name = self.clients.names[client]
+                    dropped[name] = reason
+                    log.warning("round %d: dropped %s: %s", state.round + 1, name, reason)
                 if outcome.adapter is not None and not unrecorded:
                     return self._next_state(state, outcome, dropped)
             log.warning("round %d: too few usable replies", state.round + (not last))

@@ -61,8 +61,7 @@ def draw_owners(
     except ValueError as error:
         raise UserError(
             f"Every Dirichlet split at dirichlet-beta={beta} left one of the {clients} clients "
-            "with "
-            f"fewer than {least_rows} rows. Raise dirichlet-beta, lower num-clients or "
+            f"with fewer than {least_rows} rows. Raise dirichlet-beta, lower num-clients or "
             "min-client-rows, or set partitioner='iid'."
         ) from error
     if len(order) < len(groups):

@@ -79,12 +79,10 @@ class Store:
                 if label.casefold() not in places:
                     raise DataError(
                         f"{where}: the label {label!r} is not one of the run's {len(labels)} "
-                        "labels. "
-                        f"{suggest(label, labels)}"
+                        f"labels. {suggest(label, labels)}"
                     )
-            targets = np.array([places[label.casefold()] for label in self.about["labels"]])[
-                targets
-            ]
+            numbers = np.array([places[label.casefold()] for label in self.about["labels"]])
+            targets = numbers[targets]
         return Rows(self.folder / "tokens.bin", self._offsets, targets, np.arange(len(targets)))
 
 

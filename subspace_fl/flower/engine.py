@@ -46,9 +46,8 @@ def resolve_paths(config: Config) -> Config:
         return paths.resolve(config, LAUNCH_FOLDER)
     refusal = (
         f"the SuperLink was started in {LAUNCH_FOLDER}, which does not hold this app. Give "
-        "absolute "
-        """paths, as in -c 'output-dir="/home/me/run"', or end the flower-superlink process and """
-        "start again from the app's folder."
+        """absolute paths, as in -c 'output-dir="/home/me/run"', or end the flower-superlink """
+        "process and start again from the app's folder."
     )
     return paths.resolve(config, LAUNCH_FOLDER, refusal=refusal)
 

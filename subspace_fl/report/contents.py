@@ -64,11 +64,9 @@ BESIDE = {
     },
 }
 TABLE_NOTE = (
-    "Mean ± standard deviation over seeds, after the last round. Tuned values and the best "
-    "round are "
-    "chosen on validation rows, never on the rows reported. Overlap and the uncancelled share "
-    "are means "
-    "over rounds. Differences are paired by seed, with a 95% t interval."
+    "Mean ± standard deviation over seeds, after the last round. Tuned values and the best round "
+    "are chosen on validation rows, never on the rows reported. Overlap and the uncancelled share "
+    "are means over rounds. Differences are paired by seed, with a 95% t interval."
 )
 LONGEST_VALUE = 300
 

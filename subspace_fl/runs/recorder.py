@@ -33,13 +33,8 @@ class Recorder:
         data: FederatedData | None,
         start: State,
     ) -> None:
-        self._folder, self._config, self._model, self._task, self._data = (
-            folder,
-            config,
-            model,
-            task,
-            data,
-        )
+        self._folder, self._config = folder, config
+        self._model, self._task, self._data = model, task, data
         require_trackers(config)
         if config.resume:
             log.info("%-10s from round %d", "resuming", start.round)

@@ -91,12 +91,8 @@ class LoraStrategy(Strategy):
 
     def mix(self, adapter: Adapter, other: Adapter, share: float) -> Adapter:
         """adapter + share·(other − adapter). A negative share leads away from the other."""
-        return _merge(
-            [adapter, other],
-            [1 - share, share],
-            adapter,
-            lambda pairs, weights, _: self.mix_factors(pairs, weights),
-        )
+        weights = [1 - share, share]
+        return _merge([adapter, other], weights, adapter, lambda x, p, _: self.mix_factors(x, p))
 
     def initialize(self, adapter: Adapter) -> Adapter:
         """Turn a fresh PEFT adapter into this method's start."""
