@@ -23,10 +23,10 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 DEMO = "demo"
 TRACKERS = ("tensorboard", "wandb")
 # What "auto" stands for. A new classifier has far to go; a single score is easily upset.
-BY_TASK = {
-    "classification": {"learning-rate": 5e-4, "head-learning-rate": 1e-2, "server-momentum": 0.7},
-    "multiple-choice": {"learning-rate": 5e-4, "head-learning-rate": 3e-4, "server-momentum": 0},
-    "instruction": {"learning-rate": 3e-4, "head-learning-rate": 0, "server-momentum": 0},
+BY_TASK: dict[str, dict[str, float]] = {
+    "classification": {"head-learning-rate": 1e-2, "server-momentum": 0.7},
+    "multiple-choice": {"head-learning-rate": 3e-4, "server-momentum": 0},
+    "instruction": {"head-learning-rate": 0, "server-momentum": 0},
 }
 # The keys that a format-1 run's config may lack, with the values that such a run had.
 FORMAT_1_VALUES = {

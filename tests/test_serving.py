@@ -168,7 +168,7 @@ def test_help_and_early_errors_import_no_model_library(arguments):
     assert " torch" not in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize(("version", "next_loss"), [(1, 1.1079427), (2, 1.1528334)])
+@pytest.mark.parametrize(("version", "next_loss"), [(1, 1.1079427), (2, 1.184154)])
 def test_a_stored_folder_opens_resumes_and_repeats(
     command, tmp_path, monkeypatch, version, next_loss
 ):

@@ -157,6 +157,18 @@ def test_a_base_model_is_recognised_in_any_number_format(settings, tmp_path):
     assert not fingerprint.match(original, LoraModel(other).fingerprint)
 
 
+@pytest.mark.parametrize(("batch_size", "epochs", "steps"), [(16, 1, 4), (2, 1, 8), (1, 7, 100)])
+def test_the_automatic_rate_follows_the_width_and_the_steps(settings, batch_size, epochs, steps):
+    experiment = prepare(settings("instruction"))
+    model, found = model_for(experiment.config), []
+    for rate in ("auto", 0.04 / (32 * steps) ** 0.5):
+        model.load(model.new_adapter(2, seed=0), 4)
+        schedule = loop.Schedule(epochs, batch_size=batch_size, learning_rate=rate)
+        rows = experiment.data.evaluation
+        found.append(loop.train(model, experiment.task, rows, Objective(), schedule, seed=0)[0])
+    torch.testing.assert_close(*found)
+
+
 def test_each_epoch_covers_the_rounds_rows_once():
     schedule = loop.Schedule(local_epochs=2, max_local_examples=30, batch_size=8)
     steps = list(loop.batches(100, schedule, seed=0))

@@ -1,7 +1,9 @@
 """A client's local training, and evaluation."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -23,9 +25,14 @@ class Schedule:
     max_local_examples: int = 0
     batch_size: int = 16
     max_tokens_per_pass: int = 0
-    learning_rate: float = 1e-3
+    learning_rate: float | Literal["auto"] = 1e-3
     head_learning_rate: float = 1e-3
     max_grad_norm: float = 1.0
+
+
+def automatic_rate(width: int, steps: int) -> float:
+    """Adam moves a wider model further in a step, and a client drifts further in more steps."""
+    return 0.04 / math.sqrt(width * min(max(steps, 4), 100))
 
 
 def batches(count: int, schedule: Schedule, seed: int) -> Iterator[np.ndarray]:
@@ -54,13 +61,15 @@ def train(
     torch.manual_seed(seed)
     steps = list(batches(len(rows), schedule, seed))
     forward: Model = model.forward
-    head_rate, output = schedule.head_learning_rate, None
+    rate, head_rate, output = schedule.learning_rate, schedule.head_learning_rate, None
+    if rate == "auto":
+        rate = automatic_rate(model.checkpoint.config.get_text_config().hidden_size, len(steps))
     if class_counts is not None:
         sample = [rows[index] for index in np.concatenate(steps)[: min(len(rows), SAMPLE_ROWS)]]
         forward = Discounted(model.forward, class_counts)
         output = OutputOptimizer(model, sample, head_rate, schedule.max_tokens_per_pass)
-        head_rate = min(head_rate, schedule.learning_rate)  # for its hidden layers and its bias
-    optimizer = AdapterOptimizer(model, objective, schedule.learning_rate, head_rate, output)
+        head_rate = min(head_rate, rate)  # for its hidden layers and its bias
+    optimizer = AdapterOptimizer(model, objective, rate, head_rate, output)
     model.module.train()
     metrics = {"steps": float(len(steps)), "examples": float(sum(map(len, steps)))}
     total_loss, total_count = torch.zeros((), device=model.device), 0
