@@ -31,6 +31,7 @@ BY_TASK: dict[str, dict[str, float]] = {
 # The keys that a format-1 run's config may lack, with the values that such a run had.
 FORMAT_1_VALUES = {
     "mu-share": 0,
+    "adam-beta1": 0.9,
     "classifier": "plain",
     "model-dropout": True,
     "sampling": "random",
@@ -103,6 +104,7 @@ class Config(BaseModel):
     batch_size: Positive = 8
     learning_rate: Weight | Literal["auto"] = "auto"
     head_learning_rate: Weight | Literal["auto"] = "auto"
+    adam_beta1: Share = 0.9
     max_grad_norm: Weight = 1.0
     model_dropout: bool = False
     classifier: Literal["skew-aware", "plain"] = "skew-aware"

@@ -75,3 +75,13 @@ def test_the_papers_configs_give_the_papers_algorithm(model):
     found = config.load(ROOT / f"configs/hellaswag-{model}.toml").with_task("multiple-choice")
     assert (found.server_momentum, found.averaging, found.sampling) == (0, 0, "random")
     assert found.model_dropout and found.init == "peft" and not found.skew_aware
+
+
+def test_the_best_config_keeps_to_the_papers_budget():
+    best, paper = (
+        config.load(ROOT / f"configs/hellaswag-{name}.toml").as_dict()
+        for name in ("best", "roberta-large")
+    )
+    budget = ["model", "num-clients", "dirichlet-beta", "fraction-train", "num-server-rounds"]
+    budget += ["max-local-examples", "local-epochs", "rank", "target-modules"]
+    assert [best[key] for key in budget] == [paper[key] for key in budget]

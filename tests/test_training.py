@@ -84,7 +84,7 @@ def test_drift_falls_as_one_over_mu_squared():
 def test_local_training_equals_a_stock_loop_with_the_dense_penalty(settings, pull):
     experiment = prepare(settings("multiple-choice", "llama"))
     task, rows = experiment.task, experiment.data.evaluation
-    schedule = loop.Schedule(2, batch_size=6, learning_rate=1e-2, max_grad_norm=0.5)
+    schedule = loop.Schedule(2, batch_size=6, learning_rate=1e-2, adam_beta1=0.5, max_grad_norm=0.5)
     objective = Objective(**pull, b_pull=0.5, decay=1e-2)
     model = model_for(experiment.config)
     start = model.new_adapter(2, seed=0)
@@ -97,7 +97,10 @@ def test_local_training_equals_a_stock_loop_with_the_dense_penalty(settings, pul
     pairs = [
         Factors(m.lora_B["default"].weight, m.lora_A["default"].weight) for m in plain.lora_layers
     ]
-    references, optimizer = copies(pairs), torch.optim.AdamW(tensors, lr=1e-2, weight_decay=0)
+    references, optimizer = (
+        copies(pairs),
+        torch.optim.AdamW(tensors, 1e-2, (0.5, 0.999), weight_decay=0),
+    )
     norm = torch.nn.utils.get_total_norm
     for batch in loop.batches(len(rows), schedule, 5):
         (task.score(plain.forward, list(rows[batch])).loss / len(batch)).backward()

@@ -27,6 +27,7 @@ class Schedule:
     max_tokens_per_pass: int = 0
     learning_rate: float | Literal["auto"] = 1e-3
     head_learning_rate: float = 1e-3
+    adam_beta1: float = 0.9
     max_grad_norm: float = 1.0
 
 
@@ -69,7 +70,7 @@ def train(
         forward = Discounted(model.forward, class_counts)
         output = OutputOptimizer(model, sample, head_rate, schedule.max_tokens_per_pass)
         head_rate = min(head_rate, rate)  # for its hidden layers and its bias
-    optimizer = AdapterOptimizer(model, objective, rate, head_rate, output)
+    optimizer = AdapterOptimizer(model, objective, rate, head_rate, schedule.adam_beta1, output)
     model.module.train()
     metrics = {"steps": float(len(steps)), "examples": float(sum(map(len, steps)))}
     total_loss, total_count = torch.zeros((), device=model.device), 0

@@ -24,7 +24,8 @@ class AdapterOptimizer:
         objective: Objective,
         rate: float,
         head_rate: float,
-        output: OutputOptimizer | None = None,
+        beta1: float,
+        output: OutputOptimizer | None,
     ) -> None:
         self._objective = objective
         self._scale = model.lora_layers[0].scaling["default"]
@@ -39,6 +40,7 @@ class AdapterOptimizer:
         rest = [tensor for tensor in self._head if not (output and tensor is output.weight)]
         self._adamw = torch.optim.AdamW(
             [{"params": self._factors, "lr": rate}, {"params": rest, "lr": head_rate}],
+            betas=(beta1, 0.999),
             weight_decay=0.0,
             fused=True,
         )
