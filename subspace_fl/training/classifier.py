@@ -5,6 +5,7 @@ Nothing here is sent: a client's reply holds its trained weights, as it does wit
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -45,9 +46,13 @@ class Discounted:
     forward: Forward
     counts: np.ndarray  # the client's rows of each class
 
+    @cached_property
+    def _offsets(self) -> Tensor:
+        weights = np.minimum(0.1 + 0.3 * self.counts, 1)
+        return to_device(np.log(weights, dtype=np.float32), self.forward.device)
+
     def head_logits(self, examples: Sequence[Example]) -> Tensor:
-        offsets = np.log(np.minimum(0.1 + 0.3 * self.counts, 1), dtype=np.float32)
-        return self.forward.head_logits(examples) + to_device(offsets, self.forward.device)
+        return self.forward.head_logits(examples) + self._offsets
 
     def marked_log_probs(self, examples: Sequence[Example]) -> Tensor:
         return self.forward.marked_log_probs(examples)

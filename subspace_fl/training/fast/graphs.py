@@ -73,9 +73,8 @@ class _Recording:
         torch.cuda.synchronize()
         # A resumed run records at other moments, so recording must use up no random numbers.
         with torch.random.fork_rng([batch.device]), torch.cuda.stream(stream):
-            output = run(
-                batch
-            )  # libraries set themselves up on first use, which cannot be recorded
+            # Libraries set themselves up on first use, which cannot be recorded.
+            output = run(batch)
             self._of_output = torch.zeros_like(output)
             torch.autograd.grad(output, trained, self._of_output)
             del output
