@@ -5,7 +5,7 @@ import numpy as np
 from subspace_fl import warm_start
 from subspace_fl.config import Config
 from subspace_fl.console import log, size
-from subspace_fl.experiment import Experiment, log_data, model_spec, prepare
+from subspace_fl.experiment import Experiment, log_clients, log_data, model_spec, prepare
 
 CLIENTS_SHOWN = 30
 GROUPS_SHOWN = 4
@@ -13,16 +13,18 @@ CHARACTERS_SHOWN = 600
 
 
 def check(config: Config) -> None:
-    experiment = prepare(warm_start.adopt_settings(config))
-    log_data(experiment)
+    experiment = prepare(warm_start.adopt_settings(config), warm_start.history(config))
     log.info("%-10s %s for %s", "model", config.model, experiment.config.task)
+    log_data(experiment)
+    print("", *_first_row(experiment), "", sep="\n", flush=True)  # also if there is no split
+    log_clients(experiment)
     traffic = _traffic(experiment)
-    print("", *_first_row(experiment), "", *_clients(experiment), "", traffic, sep="\n")
+    print("", *_clients(experiment), "", traffic, sep="\n")
 
 
 def _first_row(experiment: Experiment) -> list[str]:
     task, data = experiment.task, experiment.data
-    example = data.training_rows(min(data.client_names))[0]
+    example = data.rows[0]
     scored = task.causal and not data.labels
     lines = ["A row as the model sees it" + "; the loss is on the part in ⟦ ⟧" * scored + ":"]
     for index, (ids, marks) in enumerate(zip(example.ids, example.marks, strict=True)):
@@ -31,7 +33,7 @@ def _first_row(experiment: Experiment) -> list[str]:
         half = CHARACTERS_SHOWN // 2
         pieces = [f"{p[:half]} … {p[-half:]}" if len(p) > CHARACTERS_SHOWN else p for p in pieces]
         text = "".join(f"⟦{piece}⟧" if odd % 2 else piece for odd, piece in enumerate(pieces))
-        right = len(example.ids) > 1 and index == example.target
+        right = experiment.config.task == "multiple-choice" and index == example.target
         lines.append(f"{'✓' if right else ' '} {text}")
     if data.labels:
         lines.append(f"  label: {data.labels[example.target]!r}, one of {len(data.labels)}")

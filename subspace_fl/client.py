@@ -8,10 +8,11 @@ from flwr.app import ConfigRecord, Context, MetricRecord, RecordDict
 from subspace_fl import node, paths
 from subspace_fl.config import parse
 from subspace_fl.console import log
-from subspace_fl.experiment import model_for, prepare, prepare_once
+from subspace_fl.experiment import log_data, model_for, prepare, prepare_once
 from subspace_fl.flower import wire
 from subspace_fl.flower.engine import is_simulation
 from subspace_fl.objective import Objective
+from subspace_fl.runs.formats import History
 from subspace_fl.seeds import derive_seed
 from subspace_fl.training import fingerprint, loop
 
@@ -30,18 +31,21 @@ class Client:
         if is_simulation(context):
             experiment, self._partition = prepare_once(run, run_id), self._asked["client"]
         else:
-            experiment, self._partition = prepare(node.node_config(run, context.node_config)), 0
+            own = node.node_config(run, context.node_config)
+            experiment, self._partition = prepare(own, History(self._asked["format"])), 0
             self._name = str(context.node_config["name"])
             digests = [store.digest for store in experiment.data.stores.values()]
             starting = self._asked.get("starting", False)
             node.check_same_data(run_id, self._name, digests, starting=starting)
+        self._experiment = experiment
         self._config, self._task, self._data = experiment.config, experiment.task, experiment.data
-        self._model = model_for(self._config)
+        self._model = model_for(self._config, legacy=History(self._asked["format"]).legacy)
         if not fingerprint.match(self._model.fingerprint, self._asked["base-model"]):
             raise node.NodeConfigError(f"its base model is not the run's, {run.model}")
 
     def introduce(self) -> RecordDict:
         log.warning("Joined a run as %s, on %s.", self._name, self._model.describe())
+        log_data(self._experiment)
         about: dict[str, Any] = {
             "name": self._name,
             "rank": self._config.rank,

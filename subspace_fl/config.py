@@ -1,9 +1,10 @@
 """The run config: every key, its default and its range. Importing this loads no model library."""
 
+import io
 import json
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -27,16 +28,6 @@ BY_TASK: dict[str, dict[str, float]] = {
     "classification": {"head-learning-rate": 1e-2, "server-momentum": 0.7},
     "multiple-choice": {"head-learning-rate": 3e-4, "server-momentum": 0},
     "instruction": {"head-learning-rate": 0, "server-momentum": 0},
-}
-# The keys that a format-1 run's config may lack, with the values that such a run had.
-FORMAT_1_VALUES = {
-    "mu-share": 0,
-    "adam-beta1": 0.9,
-    "classifier": "plain",
-    "model-dropout": True,
-    "sampling": "random",
-    "server-momentum": 0,
-    "averaging": 0,
 }
 
 
@@ -65,6 +56,7 @@ class Config(BaseModel):
     max_train_rows: Count = 0
     max_eval_rows: Count = 0
     max_length: Count = 0
+    encoding: str = "utf-8"
     skip_bad_rows: bool = False
     labels: str = ""
     text_column: str = ""
@@ -149,6 +141,15 @@ class Config(BaseModel):
             raise ValueError(f"no such method. {suggest(name, strategy_names())}")
         return name
 
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name)
+        except LookupError:
+            raise ValueError("no such encoding. Try 'cp1252', 'utf-16' or 'shift_jis'") from None
+        return name
+
     @field_validator("device")
     @classmethod
     def _known_device(cls, name: str) -> str:
@@ -225,18 +226,11 @@ def items(text: str) -> list[str]:
 
 
 def parse(values: Mapping[str, Any]) -> Config:
-    if values.keys() >= DEFAULTS.keys() - FORMAT_1_VALUES.keys():  # only a saved config is whole
-        values = {**FORMAT_1_VALUES, **values}
     try:
         return Config.model_validate(dict(values))
     except ValidationError as error:
         first_by_key = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
         raise UserError("\n".join(map(_explain, reversed(first_by_key.values())))) from None
-
-
-def load(file: Path | None, assignments: Iterable[str] = ()) -> Config:
-    """The config in a TOML file, with KEY=VALUE assignments on top."""
-    return parse((read_toml(file) if file else {}) | dict(map(split_assignment, assignments)))
 
 
 def read_toml(file: Path) -> dict[str, Any]:

@@ -27,6 +27,7 @@ KEYS = (
 ROUNDING = 1e-14
 # Directions this much weaker than B's strongest are float32 rounding, not column space.
 RANK_TOLERANCE = 1e-5
+CLIENTS_KEPT = 200  # in the matrix of cosines, which goes into every checkpoint
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Geometry:
     """None stands for an undefined value, such as the cosine with a zero update."""
 
     metrics: dict[str, float | None]
-    update_cosines: list[list[float | None]]  # client by client
+    update_cosines: list[list[float | None]]  # client by client, for the first few
     layer_overlaps: dict[str, float | None]
 
 
@@ -78,7 +79,10 @@ def measure(
     }
     return Geometry(
         {key: _defined(metrics[key]) for key in KEYS},
-        [[None if value != value else value for value in row] for row in cosines.tolist()],
+        [
+            [None if value != value else value for value in row]
+            for row in cosines[:CLIENTS_KEPT, :CLIENTS_KEPT].tolist()
+        ],
         {layer: _defined(overlaps[layer].nanmean()) for layer in layer_names(before)},
     )
 

@@ -15,6 +15,10 @@ class DataError(UserError):
     """Something is wrong with the data. May quote it, so a node keeps the message to itself."""
 
 
+class WholeFileError(DataError):
+    """Casts doubt on other rows too, so skipping the row that shows it would mend nothing."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name nearest to `name`, or else lists a few."""
     by_lower = {option.lower(): option for option in valid}

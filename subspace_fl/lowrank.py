@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+GRAM_ELEMENTS = 2**21  # bounds the memory of `movement_gram` at any number of clients
+
 
 class Factors(NamedTuple):
     """The matrix B·A."""
@@ -83,17 +85,23 @@ def movement_gram(pairs: Sequence[Factors], reference: Factors) -> Tensor:
     a = torch.stack([pair.a for pair in pairs], 1).double()  # (layers, count, r, d_in)
     delta_a = a - a_g
 
-    def rows_gram(blocks: Tensor) -> Tensor:
-        rows = blocks.flatten(1, 2)
-        return rows @ rows.mT
+    def rows_gram(blocks: Tensor, some: slice) -> Tensor:
+        return blocks[:, some].flatten(1, 2) @ blocks[:, : some.stop].flatten(1, 2).mT
 
     def against_delta_a(blocks: Tensor) -> Tensor:
         return (blocks.flatten(2) @ delta_a.flatten(2).mT).sum(0)
 
-    first = rows_gram(delta_bt).mul_(rows_gram(a)).view(-1, count, rank, count, rank)
+    first = a.new_zeros(count, count)  # its lower triangle, a few clients at a time
+    step = max(1, GRAM_ELEMENTS // (len(a) * count * rank**2))
+    for some in (slice(start, start + step) for start in range(0, count, step)):
+        products = rows_gram(delta_bt, some).mul_(rows_gram(a, some)).sum(0)
+        first[some, : some.stop] = (
+            products.unflatten(1, (-1, rank)).unflatten(0, (-1, rank)).sum((1, 3))
+        )
+    first = first.tril() + first.tril(-1).T
     overlaps = (delta_bt.flatten(1, 2) @ b_g[:, 0]).unflatten(1, (count, rank))  # δB_kᵀ·B_g
     cross = against_delta_a(overlaps.mT @ a)
-    return first.sum((0, 2, 4)) + cross + cross.T + against_delta_a((b_g.mT @ b_g) @ delta_a)
+    return first + cross + cross.T + against_delta_a((b_g.mT @ b_g) @ delta_a)
 
 
 def svd(pair: Factors, rank: int) -> SVD:

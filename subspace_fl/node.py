@@ -16,7 +16,9 @@ from subspace_fl.errors import DataError, UserError, suggest
 
 NAME = re.compile(r"\w[\w.-]{0,63}")
 # The run config has no say in these: they choose what is read, and on which device.
-OPERATOR_ONLY = ("data", "data-config", "data-split", "eval-data", "eval-split", "device")
+OPERATOR_ONLY = (
+    *("data", "data-config", "data-split", "eval-data", "eval-split", "encoding", "device"),
+)
 # The operator may override these.
 OPERATOR_FIRST = (
     *("model", "rank", "precision", "quantize", "gradient-checkpointing", "max-tokens-per-pass"),

@@ -13,12 +13,13 @@ from subspace_fl.errors import UserError
 
 PACKAGE = Path(__file__).resolve().parent
 PATH_KEYS = ("model", "data", "eval_data", "init_adapter")
-DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+DATA_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", *(f"{kind}.gz" for kind in TEXT_SUFFIXES))
 
 
 def is_hub_id(name: str) -> bool:
     """Whether a name can only mean a Hub repository, provided that no such folder exists."""
-    file_like = name.lower().endswith((*DATA_SUFFIXES, ".txt", ".xlsx", ".xls"))
+    file_like = name.lower().endswith((*DATA_SUFFIXES, ".txt", ".xls", ".gz"))
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not file_like
 
 

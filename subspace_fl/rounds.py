@@ -9,7 +9,7 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 
-from subspace_fl import diagnostics, momentum, warm_start
+from subspace_fl import diagnostics, heads, momentum, warm_start
 from subspace_fl.config import Config, items
 from subspace_fl.console import log
 from subspace_fl.data.federated import FederatedData
@@ -28,14 +28,22 @@ SUMS = ("rows", "count", "loss-sum", "correct")
 WORD_JOINER = re.compile(r"(?<=\w)[_-](?=\w)")
 
 
-def first_adapter(config: Config, model: LoraModel, task: Task, strategy: LoraStrategy) -> State:
+def first_adapter(
+    config: Config, model: LoraModel, task: Task, strategy: LoraStrategy, *, named: bool
+) -> State:
     adapter = model.new_adapter(config.rank, config.seed)
-    if config.skew_aware and model.is_new(model.output_name):
-        names = [LabelledText(WORD_JOINER.sub(" ", label)) for label in items(config.labels)]
+    labels, kept = items(config.labels), {}
+    if model.saved_output:
+        kept = heads.keep_by_name(model.saved_output, model.checkpoint.classes, labels, "the model")
+    elif labels and not config.init_adapter:
+        log.info("%-10s new", "head")
+    if config.skew_aware and not kept:
+        names = [LabelledText(WORD_JOINER.sub(" ", label)) for label in labels]
         model.load(adapter, config.lora_alpha)
         adapter |= classifier.start_from_names(model, task.encode(names))
+    adapter |= kept
     if config.init_adapter:
-        adapter = warm_start.load_onto(adapter, model.frozen_extras(), config)
+        adapter = warm_start.load_onto(adapter, model, config, named=named)
     else:
         adapter = strategy.initialize(adapter)
     undefined = dict.fromkeys((*diagnostics.KEYS, "penalty_gradient_share", "train_loss"))
@@ -116,7 +124,7 @@ class Rounds:
             adapter,
             {**outcome.metrics, "clients": names, "dropped": dropped},
             {
-                "clients": names,
+                "clients": names[: diagnostics.CLIENTS_KEPT],
                 "update_cosines": outcome.geometry.update_cosines,
                 "layer_overlaps": outcome.geometry.layer_overlaps,
             },

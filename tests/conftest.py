@@ -18,6 +18,7 @@ import sys
 import pytest
 import tiny
 
+from subspace_fl.cli import app
 from subspace_fl.config import Config, parse
 from subspace_fl.console import log
 from subspace_fl.runs.folder import RunFolder
@@ -61,6 +62,33 @@ def run(settings, tmp_path):
         return RunFolder.open(run_in_process(config, report=False))
 
     return carry_out
+
+
+@pytest.fixture
+def command(capsys):
+    """Call `subspace-fl` in this process, and return what it printed."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        app(list(map(str, arguments)), standalone_mode=False)
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture
+def written(tmp_path):
+    """Write a file's text or bytes, or a list of rows as JSON Lines."""
+
+    def write(content, name=None):
+        path = tmp_path / (name or ("rows.jsonl" if isinstance(content, list) else "rows.csv"))
+        path.parent.mkdir(exist_ok=True)
+        if isinstance(content, list):
+            return tiny.write_jsonl(path, content)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return write
 
 
 @pytest.fixture(scope="session")

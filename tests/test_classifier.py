@@ -32,15 +32,6 @@ def test_the_output_layer_starts_from_the_label_names(run, model_folder):
     torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=0)
 
 
-def test_a_checkpoints_own_head_is_kept(run, model_folder, tmp_path):
-    auto = transformers.AutoModelForSequenceClassification
-    model = auto.from_pretrained(model_folder("bert"), num_labels=3)
-    model.save_pretrained(tmp_path / "tuned")
-    tiny.tokenizer("bert").save_pretrained(tmp_path / "tuned")
-    folder = run(model=str(tmp_path / "tuned"), num_server_rounds=0)
-    assert load_file(folder.weights_path)[WEIGHT].equal(model.classifier.weight)
-
-
 def test_the_output_layers_steps_equal_the_dense_formula(settings, model_folder):
     experiment = prepare(settings())
     model, rows = model_for(experiment.config), experiment.data.evaluation
@@ -83,16 +74,15 @@ def test_the_features_are_what_gives_the_logits(settings, family):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama"])
-def test_real_imbalance_is_learnt(run, tmp_path, family):
-    rows = [{"text": "the one", "label": "food" if n % 10 else "animal"} for n in range(300)]
-    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
-    keys = {"partitioner": "iid", "num_server_rounds": 12, "learning_rate": 5e-3}
-    final = run(
-        family=family,
-        data=data,
-        eval_data=tiny.write_jsonl(tmp_path / "e.jsonl", rows[:10]),
-        **keys,
-    )
+def test_real_imbalance_is_learnt(run, written, family):
+    # No text is on both sides, but the model is shown only the start that they all share.
+    rows = [
+        {"text": f"{'the one ' * 9}{n}", "label": "food" if n % 10 else "animal"}
+        for n in range(310)
+    ]
+    keys = {"partitioner": "iid", "num_server_rounds": 12, "learning_rate": 5e-3, "max_length": 8}
+    data, eval_data = written(rows[10:]), written(rows[:10], "eval.jsonl")
+    final = run(family=family, data=data, eval_data=eval_data, **keys)
     entropy = -0.9 * math.log(0.9) - 0.1 * math.log(0.1)
     assert final.metrics()[-1]["loss"] == pytest.approx(entropy, abs=0.03)  # even odds give 0.69
 

@@ -6,6 +6,7 @@ import pytest
 
 from subspace_fl import config
 from subspace_fl.errors import UserError
+from subspace_fl.runs.folder import load_config
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -31,11 +32,11 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 )
 def test_a_bad_key_or_value_is_named(assignment, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        config.load(None, [assignment])
+        load_config(None, [assignment])
 
 
 def test_values_need_no_quotes_but_may_have_them():
-    found = config.load(
+    found = load_config(
         None, ["mu = 3", "lambda=1e-3", 'strategy="fedsvd"', "label-column=007", "quantize=true"]
     )
     assert (found.mu, found.lambda_, found.strategy) == (3.0, 1e-3, "fedsvd")
@@ -67,19 +68,19 @@ def test_flower_has_nothing_to_install():
 )
 def test_shipped_configs_are_valid_and_open_with_their_command(file):
     assert file.read_text().startswith(f"# flwr run . --stream -c configs/{file.name}")
-    assert config.load(file).data == "Rowan/hellaswag"
+    assert load_config(file).data == "Rowan/hellaswag"
 
 
 @pytest.mark.parametrize("model", ["roberta-large", "smollm-360m"])
 def test_the_papers_configs_give_the_papers_algorithm(model):
-    found = config.load(ROOT / f"configs/hellaswag-{model}.toml").with_task("multiple-choice")
+    found = load_config(ROOT / f"configs/hellaswag-{model}.toml").with_task("multiple-choice")
     assert (found.server_momentum, found.averaging, found.sampling) == (0, 0, "random")
     assert found.model_dropout and found.init == "peft" and not found.skew_aware
 
 
 def test_the_best_config_keeps_to_the_papers_budget():
     best, paper = (
-        config.load(ROOT / f"configs/hellaswag-{name}.toml").as_dict()
+        load_config(ROOT / f"configs/hellaswag-{name}.toml").as_dict()
         for name in ("best", "roberta-large")
     )
     budget = ["model", "num-clients", "dirichlet-beta", "fraction-train", "num-server-rounds"]

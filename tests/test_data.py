@@ -9,11 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import tiny
+from reading import read
 
-from subspace_fl.config import parse
 from subspace_fl.data import split
-from subspace_fl.data.reader import Reader
-from subspace_fl.data.sources import find_sources
 from subspace_fl.errors import UserError
 from subspace_fl.experiment import prepare
 from subspace_fl.rows import Conversation, LabelledText, Question
@@ -25,35 +23,21 @@ FRAME = pd.DataFrame({"text": TEXTS, "label": LABELS})
 CSV = FRAME.to_csv(index=False)
 
 
-def read(location, **keys):
-    config = parse({}).replace(**keys)
-    sources = find_sources(str(location), config.data_config, config.data_split)
-    reader = Reader(config.replace(task=Reader(config).task_of(sources[0])))
-    return [entry.row for source in sources for chunk in reader.entries(source) for entry in chunk]
-
-
-@pytest.fixture
-def written(tmp_path):
-    def write(content, name="rows.csv"):
-        if isinstance(content, list):
-            return tiny.write_jsonl(tmp_path / "rows.jsonl", content)
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
 SPREADSHEETS = {
     "clean": CSV,
     "byte-order mark": "\ufeff" + CSV,
     "semicolons": FRAME.to_csv(index=False, sep=";"),
     "tabs": FRAME.to_csv(index=False, sep="\t"),
-    "CRLF": CSV.replace("\n", "\r\n"),
+    "CRLF": FRAME.to_csv(index=False, lineterminator="\r\n"),
     "empty rows": "\n,\n" + CSV.replace("007", "\n,\n007") + ",\n\n",
     "letter case": CSV.replace("text,label", " Text ,LABEL"),
     "title": "Tickets, with a label; March\n\n" + CSV,
     "separator line": "sep=;\n" + FRAME.to_csv(index=False, sep=";"),
     "index column": FRAME.to_csv(),
+    "joined files": CSV.replace("007", "\ufeffText,Label\n007"),
+    "spaces after separators": "text, label\n"
+    + "".join(f'"{t.replace(chr(34), 2 * chr(34))}", "{c}"\n' for t, c in FRAME.values),
+    "trailing separators": FRAME.assign(**{"": ""}).to_csv(index=False),
     "header twice": CSV.replace("007", "text,label\n007"),
 }
 
@@ -116,6 +100,16 @@ SHAPES = [
     ({"instruction": "do", "input": "it", "output": "ok"}, TALK),
     ({"prompt": "do\n\nit", "completion": "ok"}, TALK),
     ({"messages": TALK.turns}, TALK),
+    ({"prompt": "do\n\nit", "completion": "ok", "label": True}, TALK),
+    ({"prompt": "do\n\nit", "completion": "ok", "label": "geography"}, TALK),
+    (
+        {"question": "q", "choices": str(['say "x" "y"', "it's 'z' 'w'"]), "answer": 0},
+        Question("q", ['say "x" "y"', "it's 'z' 'w'"], 0),
+    ),
+    (
+        {"question": "q", **{c: c * 2 for c in "ABCDEFGHIJKL"}, "x": 0.5, "answer": "K"},
+        Question("q", [c * 2 for c in "ABCDEFGHIJKL"], 10),
+    ),
 ]
 
 
@@ -134,11 +128,11 @@ LONG = "text,label\n" + "a,b\n" * 1023
 BAD = {
     r"row 4: 'label' is empty": "text,label\na,b\n\nc,\n",
     r"row 3: 'label' is empty": "text,label\na,b\nc\n",
-    r"Expected 2 fields in line 2": "text,label\nyes, please,b\n",
-    r"Expected 2 fields in line 1025": LONG + "c,d,e\n",
+    r"row 2: it has 3 cells, and the header names 2": "text,label\nyes, please,b\n",
+    r"row 1025: it has 3 cells": LONG + "c,d,e\n",
     r"must be in quotes": 'text,label\n"open,b\nc,d\n',
     r"not UTF-8": CSV.encode("cp1252"),
-    r"Save it as UTF-8": CSV.encode("utf-16"),
+    r"or set encoding": CSV.encode("utf-16"),
     r"both named 'label'": "text,label,Label\na,b,c\n",
     r"'words', 'label'.*Set text-column": "words,label\na,b\n",
     r"is empty": "",
@@ -148,6 +142,9 @@ BAD = {
     r"'1' is ambiguous": [{"ctx": "q", "endings": ["1", "2"], "label": "1"}],
     r"none may be empty": [{"ctx": "q", "endings": ["", "y", "z"], "label": 0}],
     r"write it as JSON": [{"ctx": "q", "endings": "['x' 'y']", "label": 0}],
+    r"skip a letter before D": [{"question": "q", "A": "x", "B": "y", "D": "z", "answer": "B"}],
+    r"'label' rates each answer": [{"prompt": "q", "completion": "a", "label": False}],
+    r"'Label' rates each answer": "prompt,completion,Label\nq,a,1\nq,b,0\n",
     r"holds a list": [{"text": "a", "label": ["b", "c"]}],
     r"an assistant's answer": [{"messages": TALK.turns[:1]}],
 }
@@ -160,7 +157,7 @@ def test_a_bad_file_is_refused_with_its_cause(written, message):
 
 
 def test_a_broken_json_line_is_named(written):
-    with pytest.raises(UserError, match="line 3 is not a whole JSON object"):
+    with pytest.raises(UserError, match="row 3: it is not a whole JSON object"):
         read(written('{"text": "a", "label": "b"}\n\n{"text": \n', "rows.jsonl"))
 
 
@@ -194,7 +191,7 @@ def test_every_row_has_exactly_one_place(settings, partitioner, seed):
     ).data
     parts = [data.evaluation, data.validation, *map(data.training_rows, range(3))]
     assert sorted(np.concatenate([part.indices for part in parts])) == list(range(60))
-    assert len(data.evaluation) == 12 == sum(len(data.evaluation_rows(k)) for k in range(3))
+    assert len(data.evaluation) == sum(len(data.evaluation_rows(k)) for k in range(3))
 
 
 @pytest.mark.parametrize("drawn", [500, split.MAX_DRAWN_ROWS])
@@ -211,9 +208,9 @@ def test_a_smaller_beta_is_more_skewed(monkeypatch, drawn):
 
 def test_an_impossible_split_says_what_to_change(settings):
     with pytest.raises(UserError, match="Raise dirichlet-beta"):
-        prepare(settings(num_clients=20, dirichlet_beta=0.001))
+        prepare(settings(num_clients=20, dirichlet_beta=0.001)).data.client_sizes()
     with pytest.raises(UserError, match="60 training rows are too few for 100 clients"):
-        prepare(settings(num_clients=100))
+        prepare(settings(num_clients=100)).data.client_sizes()
 
 
 def test_natural_clients_are_the_values_of_a_column(settings):

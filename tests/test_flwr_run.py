@@ -138,3 +138,14 @@ def test_ctrl_c_prints_a_command_that_resumes(settings, tmp_path):
     rounds = folder.progress()["round"] + 1
     cli.app([*hint, "--set", f"num-server-rounds={rounds}"], standalone_mode=False)
     assert [row["round"] for row in folder.metrics()] == list(range(rounds + 1))
+
+
+def test_no_more_workers_load_a_model_than_there_are_nodes(superlink, settings, tmp_path):
+    app = checkout(tmp_path / "app")
+    (workers := tmp_path / "workers").mkdir()
+    with (app / "subspace_fl/client.py").open("a") as source:
+        source.write(f"import os\nopen(f'{workers}/{{os.getpid()}}', 'w').close()\n")
+    keys = settings(num_clients=8, partitioner="iid", output_dir=str(tmp_path / "out")).given()
+    four_workers = "num-supernodes=2 client-resources-num-cpus=1 init-args-num-cpus=4"
+    assert flwr_run(app, superlink[1], keys, "--federation-config", four_workers)
+    assert len(list(workers.iterdir())) == 2

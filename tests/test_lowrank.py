@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from subspace_fl import diagnostics
+from subspace_fl import diagnostics, lowrank
 from subspace_fl.lowrank import Factors, difference, squared_norm, svd, weighted_sum
 
 
@@ -98,3 +98,13 @@ def test_opposite_updates_cancel():
     assert geometry.metrics["update_cancellation_ratio"] == 0
     assert geometry.metrics["update_client_global_cosine"] is None
     np.testing.assert_allclose(geometry.update_cosines, [[1, -1], [-1, 1]])
+
+
+@pytest.mark.parametrize("elements", [1, 300, lowrank.GRAM_ELEMENTS])
+def test_the_movements_gram_is_the_dense_one_however_it_is_divided(monkeypatch, elements):
+    monkeypatch.setattr(lowrank, "GRAM_ELEMENTS", elements)
+    torch.manual_seed(0)
+    reference, *pairs = (Factors(torch.randn(3, 9, 2), torch.randn(3, 2, 5)) for _ in range(8))
+    dense = [b.double() @ a.double() for b, a in (reference, *pairs)]
+    movements = (torch.stack(dense[1:]) - dense[0]).flatten(1)
+    torch.testing.assert_close(lowrank.movement_gram(pairs, reference), movements @ movements.T)

@@ -18,6 +18,7 @@ def greet(run, **operator):
         "run-id": "x",
         "code": paths.code_digest(),
         "client": 0,
+        "format": 3,
     }
     message = Message(RecordDict({"config": ConfigRecord(briefing)}), 5, "query")
     return client_app.app(message, Context(1, 5, operator, RecordDict(), {}))

@@ -85,7 +85,7 @@ def test_uniform_weighting_ignores_row_counts():
 @pytest.mark.parametrize("sizes", [(3, 4, 5, 1500), (2, 400, 500)])
 def test_an_honest_client_of_very_different_size_is_kept(run, tmp_path, sizes):
     (sites := tmp_path / "sites").mkdir()
-    for seed, size in enumerate(sizes):
+    for seed, size in enumerate(sizes, 2):
         tiny.write_jsonl(sites / f"site{seed}.jsonl", tiny.rows("classification", size, seed))
     metrics = run(data=str(sites), partitioner="files").metrics()
     assert [len(row["clients"]) for row in metrics[1:]] == [len(sizes)] * 2

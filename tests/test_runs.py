@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from subspace_fl import config, diagnostics
 from subspace_fl.errors import UserError
-from subspace_fl.runs.folder import RunFolder, inherit
+from subspace_fl.runs.folder import RunFolder, inherit, load_config
 from subspace_fl.server_app import run_in_process
 
 
@@ -27,7 +27,7 @@ def test_metrics_cover_every_round_from_zero(run):
 
 def test_the_saved_config_repeats_the_run_and_another_seed_does_not(run, tmp_path):
     first = run(eval_data="", lora_dropout=0.1, fraction_train=0.67)
-    saved = config.load(first.config_path)
+    saved = load_config(first.config_path)
     assert saved.given().keys() == config.DEFAULTS.keys()
     again = run_in_process(saved.replace(output_dir=str(tmp_path / "again")), report=False)
     other = run_in_process(saved.replace(output_dir=str(tmp_path / "other"), seed=43), report=False)

@@ -12,22 +12,10 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from subspace_fl.cli import app
 from subspace_fl.errors import UserError
-from subspace_fl.runs.folder import RunFolder
 from subspace_fl.strategies import strategy_names
 
 HERE = Path(__file__).parent
-
-
-@pytest.fixture
-def command(capsys):
-    def call(*arguments):
-        capsys.readouterr()
-        app(list(map(str, arguments)), standalone_mode=False)
-        return capsys.readouterr().out
-
-    return call
 
 
 def test_stock_peft_in_a_new_process_gives_the_final_loss(run):
@@ -166,26 +154,3 @@ def test_help_and_early_errors_import_no_model_library(arguments):
     )
     assert done.returncode == (arguments != ["--help"])
     assert " torch" not in done.stderr and "Traceback" not in done.stderr
-
-
-@pytest.mark.parametrize(("version", "next_loss"), [(1, 1.1079427), (2, 1.184154)])
-def test_a_stored_folder_opens_resumes_and_repeats(
-    command, tmp_path, monkeypatch, version, next_loss
-):
-    """`next_loss` is what the release that wrote the folder gave for one more round."""
-    monkeypatch.chdir(shutil.copytree(HERE / "fixtures/format-1", tmp_path / "copy"))
-    shutil.copytree(HERE / f"fixtures/format-{version}/run", "stored")
-    losses = [row["loss"] for row in RunFolder.open(Path("stored")).metrics()]
-    scores = command(
-        "evaluate", "stored", "--data=eval.jsonl", "--set=model=base", "--set=device=cpu"
-    )
-    assert json.loads(scores)["loss"] == pytest.approx(losses[-1], rel=1e-5)
-
-    keys = ["model=base", "data=train.jsonl", "eval-data=eval.jsonl", "device=cpu"]
-    flags = [f"--set={key}" for key in (*keys, f"num-server-rounds={len(losses)}")]
-    command("run", "stored/config.toml", *flags, "--set=output-dir=again")
-    command("run", *flags, "--set=output-dir=stored", "--set=resume=true")
-    for name in ("again", "stored"):
-        found = [row["loss"] for row in RunFolder.open(Path(name)).metrics()]
-        assert found == pytest.approx([*losses, next_loss], rel=1e-5)
-    assert Path("stored/report.html").exists()

@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from subspace_fl.experiment import model_for, prepare
-from subspace_fl.rows import Conversation, Question
-from subspace_fl.tasks import Instruction, MultipleChoice
+from subspace_fl.rows import Conversation, LabelledText, Question
+from subspace_fl.tasks import Classification, Instruction, MultipleChoice, base
 from subspace_fl.training import loop
 from subspace_fl.training.generation import generate
 
@@ -28,8 +28,8 @@ def test_loss_is_on_each_answer_and_its_end_token(family, end):
     task = Instruction(tiny.tokenizer(family), 500, causal=True)
     (example,) = task.encode([chat("say assistant", "assistant", "again", "user\nred")])
     assert scored_text(task, example) == f"assistant{end}user\nred{end}"
-    assert task.tokenizer.convert_tokens_to_ids(end) in task.stop_ids
-    prompt = task.encode_prompt(chat("say assistant").turns).ids[0]
+    assert task.tokenizer.convert_tokens_to_ids(end) in task.chat.stop_ids
+    prompt = task.encode_prompt(chat("say assistant")).ids[0]
     assert list(prompt) == list(example.ids[0][: example.marks[0].argmax()])
 
 
@@ -77,7 +77,24 @@ def test_the_model_learns_to_answer_and_stop(settings, family):
     model.load(model.new_adapter(8, 0), 16)
     rows = task.encode([chat("cat", "red"), chat("the old dog", "red")])
     loop.train(model, task, rows, loop.Objective(), loop.Schedule(80, learning_rate=1e-2), seed=0)
-    prompts = [
-        task.encode_prompt(chat(text).turns).ids[0].tolist() for text in ("cat", "the old dog")
-    ]
+    prompts = [task.encode_prompt(chat(text)).ids[0].tolist() for text in ("cat", "the old dog")]
     assert generate(model, task, prompts, 20) == ["red", "red"]
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_of_a_huge_text_only_the_ends_are_tokenised(family, monkeypatch):
+    text, words = f"red{' old cat' * 5000} dog", tiny.tokenizer(family)
+    rows = {
+        Classification: LabelledText(text, "blue"),
+        MultipleChoice: Question(text, ["red", text], 0),
+        Instruction: chat(text, text),
+    }
+
+    def tokens():
+        examples = [kind(words, 32, family == "llama").encode([row]) for kind, row in rows.items()]
+        return [[ids.tolist() for ids in example.ids] for (example,) in examples]
+
+    assert len(Classification(words, 32, causal=False)._clip(text)) < len(text) / 10
+    clipped = tokens()
+    monkeypatch.setattr(base, "CHARACTERS_PER_TOKEN", 10**6)
+    assert clipped == tokens()

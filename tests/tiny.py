@@ -1,11 +1,13 @@
 """Random models of each family, a few thousand parameters in size, and rows that they can learn."""
 
+import dataclasses
 import json
 import random
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 TASKS = ("classification", "multiple-choice", "instruction")
 WORDS = {
@@ -49,6 +51,36 @@ CAUSAL = {
 }
 
 
+# Any other family shrinks by whichever of these its config has.
+SMALL = {
+    **dict.fromkeys(("hidden_size", "d_model", "n_embd", "embedding_size", "emb_dim"), 32),
+    **dict.fromkeys(("word_embed_proj_dim", "pooler_hidden_size", "lru_width"), 32),
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "ffn_hidden_size", "d_inner"), 48),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16),
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"), 2),
+    **dict.fromkeys(("num_attention_heads", "n_head", "n_heads", "num_heads"), 4),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("head_dim", "d_head", "linear_key_head_dim", "linear_value_head_dim"), 8),
+    **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads", "num_experts_per_tok"), 2),
+    "linear_num_value_heads": 4,
+    "rotary_dim": 4,
+    "attention_window": 8,
+    "max_position_embeddings": 600,
+    "initializer_range": 0.2,
+}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+OWN = {
+    "qwen3_5": HYBRID,
+    "qwen3_next": HYBRID,
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def is_encoder(family):
+    return family in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
 def tokenizer(family):
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -61,7 +93,7 @@ def tokenizer(family):
     )
     core.train_from_iterator([f" {words} user assistant"], trainer)
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * (family in ("bert", "electra"))
-    if family in ENCODERS:
+    if is_encoder(family):
         core.post_processor = processors.TemplateProcessing(
             single="<s> $A </s>",
             pair="<s> $A </s> $B:1 </s>:1",
@@ -71,30 +103,46 @@ def tokenizer(family):
         tokenizer_object=core,
         bos_token="<s>",
         eos_token="</s>",
-        pad_token="<pad>" if family in ENCODERS else None,  # causal models pad with the end token
+        pad_token="<pad>" if is_encoder(family) else None,  # causal models pad with the end token
         model_input_names=names,
         chat_template=CHAT_TEMPLATE if family in ("llama", "qwen2") else None,
     )
 
 
-def save_model(family, folder, seed=0):
+def shrunk(kind, **settings):
+    """Keyword arguments for a tiny config of this class, and of its language model and towers."""
+    known = {field.name for field in dataclasses.fields(kind)}
+    small = {key: value for key, value in SMALL.items() if key in known}
+    parts = kind().sub_configs if "text_config" in known else {}
+    for name in parts:
+        if part := getattr(kind(), name):
+            own = settings if name == "text_config" else {}
+            small[name] = {"model_type": part.model_type} | shrunk(type(part), **own)
+    return small if parts else small | settings
+
+
+def save_model(family, folder, seed=0, **changes):
     words = tokenizer(family)
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=len(words),
-        max_position_embeddings=600,
-        initializer_range=0.2,  # wide enough that a wrong mask or position shows
-        bos_token_id=0,
-        pad_token_id=1 if family in ENCODERS else None,
-        eos_token_id=2,
-        **(ENCODERS | CAUSAL)[family],
-    )
+    settings = {
+        "vocab_size": len(words),
+        "bos_token_id": 0,
+        "pad_token_id": 1 if is_encoder(family) else None,
+        "eos_token_id": 2,
+    }
+    if family in ENCODERS | CAUSAL:
+        # The weights are wide enough that a wrong mask or position shows.
+        settings |= {"max_position_embeddings": 600, "initializer_range": 0.2}
+        settings |= (ENCODERS | CAUSAL)[family]
+    else:
+        settings = shrunk(transformers.CONFIG_MAPPING[family], **settings | OWN.get(family, {}))
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
     torch.manual_seed(seed)
     # As on the Hub, BERT has a pooler and RoBERTa has none.
-    auto = "AutoModelForCausalLM" if family in CAUSAL else "AutoModelForMaskedLM"
-    getattr(transformers, "AutoModel" if family == "bert" else auto).from_config(
-        config
-    ).save_pretrained(folder)
+    auto = "AutoModelForMaskedLM" if is_encoder(family) else "AutoModelForCausalLM"
+    if hasattr(config, "vision_config"):
+        auto = "AutoModelForImageTextToText"
+    auto = "AutoModel" if family == "bert" else auto
+    getattr(transformers, auto).from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
 

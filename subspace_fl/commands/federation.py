@@ -34,9 +34,10 @@ def rehearse(file: ConfigFile = None, assignments: Assignments = None) -> None:
     Starts the proxy, a SuperLink and three SuperNodes with TLS and keys, and splits the config's
     data (the demo's by default) between the nodes. Needs nginx.
     """
-    from subspace_fl import config, paths
+    from subspace_fl import paths
+    from subspace_fl.runs.folder import load_config
 
-    settings = paths.resolve(config.load(file, assignments or ()), Path.cwd())
+    settings = paths.resolve(load_config(file, assignments or ()), Path.cwd())
     from subspace_fl.deploy.rehearsal import rehearse as carry_out
 
     show_log()

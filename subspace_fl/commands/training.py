@@ -16,10 +16,10 @@ def run(file: ConfigFile = None, assignments: Assignments = None) -> None:
 
     Example: subspace-fl run --set data=tickets.csv --set model=FacebookAI/roberta-base
     """
-    from subspace_fl import config, paths
-    from subspace_fl.runs.folder import inherit
+    from subspace_fl import paths
+    from subspace_fl.runs.folder import inherit, load_config
 
-    settings = inherit(paths.resolve(config.load(file, assignments or ()), Path.cwd()))
+    settings = inherit(paths.resolve(load_config(file, assignments or ()), Path.cwd()))
     show_log()
     try:
         from subspace_fl.server_app import run_in_process
@@ -40,8 +40,9 @@ def check(file: ConfigFile = None, assignments: Assignments = None) -> None:
 
     Example: subspace-fl check --set data=tickets.csv
     """
-    from subspace_fl import config, paths
+    from subspace_fl import paths
     from subspace_fl.check import check as check_config
+    from subspace_fl.runs.folder import load_config
 
     show_log()
-    check_config(paths.resolve(config.load(file, assignments or ()), Path.cwd()))
+    check_config(paths.resolve(load_config(file, assignments or ()), Path.cwd()))

@@ -20,7 +20,7 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 DATA_HELP = "A file, a folder or a Hub id, read as in training."
 SETTABLE = (
     *("model", "device", "precision", "quantize", "fast-path", "max-tokens-per-pass", "max-length"),
-    *("data-config", "data-split", "skip-bad-rows", "answer-format"),
+    *("data-config", "data-split", "encoding", "skip-bad-rows", "answer-format"),
 )
 
 
@@ -46,6 +46,7 @@ def predict(
     choice: Annotated[
         list[str] | None, typer.Option(help="One of the choices. Repeatable.")
     ] = None,
+    system: Annotated[str, typer.Option(help="A system prompt before the text.")] = "",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     assignments: Assignments = None,
 ) -> None:
@@ -63,12 +64,16 @@ def predict(
     choices = [entry for entry in choice or () if entry.strip()]
     if text and (len(choices) < 2 if config.task == "multiple-choice" else choices):
         raise UserError("Multiple choice needs --choice at least twice, and other tasks take none.")
+    if system and (data or config.task != "instruction"):
+        raise UserError(
+            "--system goes with one text for an instruction run. A file has its column."
+        )
     if data:
         sources = _sources(config, labelled=False)
         predictions = _load(folder, config).predict_sources(sources, max_new_tokens)
     else:
         predictions = iter(
-            [_load(folder, config).predict_text(text, pair, choices, max_new_tokens)]
+            [_load(folder, config).predict_text(text, pair, choices, system, max_new_tokens)]
         )
     for prediction in predictions:
         print(json.dumps(prediction, ensure_ascii=False))
@@ -108,6 +113,7 @@ def _open(run: Path, assignments: list[str] | None, data: str = "") -> "tuple[Ru
         "device": "auto",
         "gradient-checkpointing": False,
         "skip-bad-rows": False,
+        "encoding": "utf-8",  # another one would read a UTF-8 file as nonsense, without a word
     }
     trained = folder.config()
     local["data-split"] = trained.eval_split or "validation"

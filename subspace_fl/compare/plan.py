@@ -11,6 +11,7 @@ from typing import Any
 from subspace_fl import paths
 from subspace_fl.config import Config, items, parse, read_toml, split_assignment
 from subspace_fl.errors import UserError, suggest
+from subspace_fl.runs.folder import read_config
 from subspace_fl.strategies import strategy_names
 
 YARDSTICKS = ("centralized", "local-only")
@@ -80,7 +81,7 @@ def load_plan(
         """A table's keys, on top of those of the run config file that it `extends`."""
         rest = dict(table)
         return (
-            read_toml(file.parent / rest.pop("extends")) if file and "extends" in rest else {}
+            read_config(file.parent / rest.pop("extends")) if file and "extends" in rest else {}
         ) | rest
 
     shared = extended(

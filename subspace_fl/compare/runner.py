@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from subspace_fl import warm_start
 from subspace_fl.compare import table
 from subspace_fl.compare.plan import Entry, Plan, describe, slug
 from subspace_fl.compare.results import MANIFEST, Comparison, read_curve, validation_rank
@@ -22,9 +23,10 @@ from subspace_fl.compare.yardsticks import runs_for
 from subspace_fl.config import Config
 from subspace_fl.console import log
 from subspace_fl.errors import UserError
-from subspace_fl.experiment import log_data, prepare
+from subspace_fl.experiment import log_clients, log_data, prepare
 from subspace_fl.report import write_report
 from subspace_fl.runs import files
+from subspace_fl.runs.formats import FORMAT, History
 from subspace_fl.server_app import run_in_process
 
 
@@ -50,7 +52,10 @@ def run_comparison(plan: Plan, folder: Path, workers: int = 0) -> None:
             f"{folder} is not empty and holds no comparison. Choose another --output-dir."
         )
     log.info("%-10s %s", "folder", folder)
-    log_data(prepare(plan.entries[0].config.replace(seed=plan.seeds[0])))
+    first = warm_start.adopt_settings(plan.entries[0].config.replace(seed=plan.seeds[0]))
+    experiment = prepare(first, _history(first, folder))
+    log_data(experiment)
+    log_clients(experiment)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", blocking=False):
@@ -65,6 +70,7 @@ def run_comparison(plan: Plan, folder: Path, workers: int = 0) -> None:
 
 def _run_jobs(plan: Plan, folder: Path, workers: int) -> dict[str, str]:
     failures: dict[str, str] = {}
+    run_format = _run_format(folder)
     trials = [
         [Job(entry, values, plan.seeds[0]) for values in plan.candidates] for entry in plan.entries
     ]
@@ -80,7 +86,9 @@ def _run_jobs(plan: Plan, folder: Path, workers: int) -> dict[str, str]:
             for job in winners
         ]
         about = {"baseline": plan.baseline, "candidates": plan.candidates, "failures": failures}
-        files.write_json(folder / MANIFEST, {"format": 1, **about, "rows": rows})
+        files.write_json(
+            folder / MANIFEST, {"format": 1, "run-format": run_format, **about, "rows": rows}
+        )
 
     def best(jobs: Sequence[Job]) -> Job:
         done = [job for job in jobs if job.folder not in failures]
@@ -104,15 +112,27 @@ def _carry_out(job: Job, folder: Path, device: str = "") -> str:
     """Run a job, or what is left of it. Returns why it failed, or nothing."""
     try:
         with _quiet():
-            for part, config in runs_for(job.entry.yardstick, job.config()).items():
+            history = _history(job.config(), folder)
+            for part, config in runs_for(job.entry.yardstick, job.config(), history).items():
                 config = config.replace(output_dir=str(folder / job.folder / part), resume=True)
                 if device and config.device == "auto":
                     config = config.replace(device=device)
-                run_in_process(config, report=False)
+                run_in_process(config, report=False, new_format=history.format)
     except Exception as error:
         log.debug("The run failed.", exc_info=True)
         return str(error) if isinstance(error, UserError) else repr(error)
     return ""
+
+
+def _run_format(folder: Path) -> int:
+    """A comparison's runs all have its first run's format, so that they hold out the same rows."""
+    manifest = folder / MANIFEST
+    return files.read_json(manifest).get("run-format", 2) if manifest.exists() else FORMAT
+
+
+def _history(config: Config, folder: Path) -> History:
+    older = History(_run_format(folder))
+    return older if older.legacy else warm_start.history(config)
 
 
 @contextmanager

@@ -5,14 +5,15 @@ from collections import Counter
 
 from subspace_fl.config import Config
 from subspace_fl.experiment import prepare
+from subspace_fl.runs.formats import History
 from subspace_fl.strategies.fedavg import FedAvg
 
 
-def runs_for(yardstick: str, config: Config) -> dict[str, Config]:
+def runs_for(yardstick: str, config: Config, history: History) -> dict[str, Config]:
     """The runs that make up a result, by the name of their folder within its folder."""
     if not yardstick:
         return {"": config}
-    data, sampler = prepare(config).data, config.build(FedAvg)
+    data, sampler = prepare(config, history).data, config.build(FedAvg)
     rounds = range(1, config.num_server_rounds + 1)
     turns = Counter(
         client for number in rounds for client in sampler.sample(data.client_names, number)

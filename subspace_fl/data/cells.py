@@ -1,21 +1,19 @@
-"""Reading one cell: a text, a list of choices, an answer or a chat."""
+"""Reading one cell: a text, a list of choices or an answer."""
 
 import ast
+import io
 import json
 import re
+import tokenize
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
-from subspace_fl.errors import DataError, listing
-from subspace_fl.rows import Turn
+from subspace_fl.errors import DataError, WholeFileError, listing
 
-ROLES = {
-    "system": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-}
+MAX_CHOICES = 256  # a row's choices go through the model together
+MAX_PYTHON_CHARACTERS = 2**20  # Python's parser needs several hundred bytes for each
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can hold an emoji that was cut in two
 
 
 def text(value: Any, name: str, *, required: bool = True) -> str:
@@ -26,19 +24,21 @@ def text(value: Any, name: str, *, required: bool = True) -> str:
     found = "" if value is None or value != value else str(value)
     if required and not found.strip():
         raise DataError(f"{name!r} is empty")
-    return found
+    return found if found.isascii() else HALF_A_CHARACTER.sub("\ufffd", found)
 
 
 def choices(values: Sequence[Any]) -> tuple[list[str], list[str]]:
     """The choices in one cell or in a cell each, and their own keys where the row names them."""
     keys: Sequence[Any] = []
     if len(values) == 1:
-        values = _structure(values[0], "the choices")
+        values = structure(values[0], "the choices")
         if isinstance(values, dict):  # {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
             if isinstance(values.get("text"), list):
                 keys, values = values.get("label") or [], values["text"]
             else:
                 keys, values = list(values), list(values.values())
+    if len(values) > MAX_CHOICES:
+        raise DataError(f"it has {len(values):,} choices, and the limit is {MAX_CHOICES}")
     found = [text(value, "a choice", required=False).strip() for value in values]
     while found and not found[-1]:  # a row with fewer choices than the table has columns
         found.pop()
@@ -69,51 +69,42 @@ def answer(value: Any, options: Sequence[str], keys: Sequence[str], form: str) -
     if form == "auto" and "index" in fitting and not isinstance(value, str):
         return number
     if not fitting:
-        from_one = number == len(options) and form != "number"
-        hint = ". If answers count from 1, set answer-format='number'" if from_one else ""
-        raise DataError(f"the answer {written!r} is out of range for {len(options)} choices{hint}")
+        problem = f"the answer {written!r} is out of range for {len(options)} choices"
+        if form == "auto" and number == len(options):
+            raise WholeFileError(
+                f"{problem}. If answers count from 1, set answer-format='number'; if they count "
+                "from 0 and this row is wrong, set answer-format='index'"
+            )
+        raise DataError(problem)
     if len(set(fitting.values())) > 1:
-        raise DataError(
+        raise WholeFileError(
             f"the answer {written!r} is ambiguous. Set answer-format to one of {listing(fitting)}"
         )
     return next(iter(fitting.values()))
 
 
-def turns(value: Any, *, answered: bool) -> list[Turn]:
-    """A chat that ends with an answer or, without `answered`, just before one."""
-    found = []
-    for message in _structure(value, "the messages"):
-        if not isinstance(message, dict):
-            raise DataError("each message must be an object with a role and a content")
-        role = str(message.get("role", message.get("from"))).strip().lower()
-        if role not in ROLES:
-            raise DataError(f"a message has the role {role!r}, not one of {listing(ROLES)}")
-        raw = message.get("content", message.get("value"))
-        content = text(raw, "content", required=role != "system")
-        if content:
-            found.append(Turn(role=ROLES[role], content=content))
-    while found and (found[-1]["role"] == "assistant") != answered:
-        found.pop()
-    if not found or found[0]["role"] == "assistant":
-        raise DataError("its messages need a prompt" + " and then an assistant's answer" * answered)
-    return found
-
-
-def _position(written: str, folded: Sequence[str]) -> int:
-    return folded.index(written.casefold()) if written.casefold() in folded else -1
-
-
-def _structure(value: Any, name: str) -> Any:
+def structure(value: Any, name: str) -> Any:
     """A list or an object. A table's cell holds it as JSON or, from pandas, as Python."""
     if isinstance(value, str):
         try:
             value = json.loads(value)
         except ValueError:
-            try:
-                # NumPy prints ['a' 'b'], which Python would read as the one string 'ab'.
-                value = None if re.search(r"""['"]\s+['"]""", value) else ast.literal_eval(value)
-            except (ValueError, SyntaxError):
-                value = None
-    if not isinstance(value, list | dict):
+            value = _python_literal(value) if len(value) <= MAX_PYTHON_CHARACTERS else None
+    if not isinstance(value, list | tuple | dict):
         raise DataError(f"{name} must be a list; in a table's cell, write it as JSON")
     return value
+
+
+def _python_literal(source: str) -> Any:
+    try:
+        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+        kinds = [token.type for token in tokens if token.type != tokenize.NL]
+        # NumPy prints ['a' 'b'], which Python would read as the one string 'ab'.
+        joined = (tokenize.STRING, tokenize.STRING) in pairwise(kinds)
+        return None if joined else ast.literal_eval(source)
+    except (ValueError, SyntaxError, TypeError, MemoryError, tokenize.TokenError):
+        return None
+
+
+def _position(written: str, folded: Sequence[str]) -> int:
+    return folded.index(written.casefold()) if written.casefold() in folded else -1

@@ -1,11 +1,13 @@
 """Finding a task's columns in a header, and turning each row's cells into the task's row."""
 
 import re
+import string
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from subspace_fl.config import Config, items
-from subspace_fl.data import cells
+from subspace_fl.data import cells, messages
 from subspace_fl.errors import DataError, listing, suggest
 from subspace_fl.rows import Conversation, LabelledText, Question, Row, Turn
 
@@ -26,16 +28,14 @@ LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target
 QUESTIONS = ("question", "ctx", "prompt", "goal", "premise", "text", "context")
 PASSAGES = ("context", "passage", "article")
 CHOICES = ("endings", "choices", "options")
-ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol)_?([a-z]|\d+)|[a-h]")
+ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol)_?([a-z]|\d+)")
 ANSWERS = ("label", "answer", "answerkey", "answer_key", "gold", "correct", "target")
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "input")
 CONTEXTS = ("context", "input")
 RESPONSES = ("response", "output", "completion", "answer")
-
-
-def _normal(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
+SYSTEMS = ("system", "system_prompt")
+BAD_RATINGS, GOOD_RATINGS = {"false", "0", "-1", "no", "bad"}, {"true", "1", "yes", "good"}
 
 
 class Header:
@@ -43,15 +43,20 @@ class Header:
 
     def __init__(self, names: Sequence[str], classes: Mapping[str, Sequence[str]] = {}) -> None:
         self.names = list(names)
-        self.normal = [_normal(name) for name in names]
+        self.normal = [self.normalise(name) for name in names]
         self.used: dict[int, str] = {}
+        self.rating: int | None = None  # a column that may say which answers are bad
         self._classes = classes
+
+    @staticmethod
+    def normalise(name: object) -> str:
+        return re.sub(r"[\s-]+", "_", str(name).strip().casefold())
 
     def find(self, key: str, given: str, usual: Sequence[str] = ()) -> int | None:
         """The column named `given`, which must exist, or else the first usual one not yet taken."""
-        if given and _normal(given) not in self.normal:
+        if given and self.normalise(given) not in self.normal:
             raise DataError(f"{key}: there is no column {given!r}. {suggest(given, self.names)}")
-        for name in [_normal(given)] if given else usual:
+        for name in [self.normalise(given)] if given else usual:
             matches = [index for index, other in enumerate(self.normal) if other == name]
             if len(matches) > 1:
                 raise DataError(f"two columns are both named {name!r}. Rename one.")
@@ -108,6 +113,20 @@ def infer_task(names: Sequence[str], config: Config) -> str:
     raise errors[0]
 
 
+def check_unrated(header: Header, rows: Sequence[Sequence[Any]]) -> None:
+    """Refuse answers that come with a verdict, since the bad ones would be taught too."""
+    if (place := header.rating) is None:
+        return
+    found = {str(row[place]).strip().casefold() for row in rows if place < len(row)}
+    found = {rating.removesuffix(".0") for rating in found - {"", "none"}}
+    if found & BAD_RATINGS and found <= BAD_RATINGS | GOOD_RATINGS:
+        raise DataError(
+            f"{header.names[place]!r} rates each answer as good or bad, and instruction tuning "
+            "would teach the bad ones too. Keep only the good rows, or rename the column if it is "
+            "no rating. To learn the rating, set task='classification' and the text's columns."
+        )
+
+
 def _classification(header: Header, config: Config, labelled: bool) -> Parser:
     label = header.require("label-column", config.label_column, LABELS) if labelled else None
     first, second = config.text_column, config.pair_column
@@ -132,8 +151,12 @@ def _classification(header: Header, config: Config, labelled: bool) -> Parser:
 
 
 def _choice_columns(header: Header) -> list[str]:
-    names = [name for name in header.normal if ONE_CHOICE.fullmatch(name)]
-    return sorted(names, key=lambda name: (len(name), name))
+    if numbered := [name for name in header.normal if ONE_CHOICE.fullmatch(name)]:
+        return sorted(numbered, key=lambda name: (len(name), name))
+    letters = list(takewhile(header.normal.__contains__, string.ascii_lowercase))
+    if len(letters) > 1 and (after := chr(ord(letters[-1]) + 2)) in header.normal:
+        raise DataError(f"its choices skip a letter before {after.upper()}. Set choices-column.")
+    return letters
 
 
 def _multiple_choice(header: Header, config: Config, labelled: bool) -> Parser:
@@ -161,25 +184,34 @@ def _multiple_choice(header: Header, config: Config, labelled: bool) -> Parser:
 def _instruction(header: Header, config: Config, labelled: bool) -> Parser:
     by_columns = config.text_column or config.response_column
     chat = header.find("messages-column", config.messages_column, () if by_columns else MESSAGES)
-    if chat is not None:
-        return lambda row: Conversation(cells.turns(row[chat], answered=labelled))
-    response = (
-        header.require("response-column", config.response_column, RESPONSES) if labelled else None
-    )
-    prompt = header.require(
-        "text-column", config.text_column, PROMPTS if labelled else (*PROMPTS, "text")
-    )
-    context = header.find("context-column", config.context_column, CONTEXTS)
-    system = header.find("system prompt", "", ("system",))
+    response = prompt = context = reasoning = None
+    if chat is None:
+        if labelled:
+            response = header.require("response-column", config.response_column, RESPONSES)
+            reasoning = header.find("reasoning", "", ("reasoning_content",))
+        usual = PROMPTS if labelled else (*PROMPTS, "text")
+        prompt = header.require("text-column", config.text_column, usual)
+        context = header.find("context-column", config.context_column, CONTEXTS)
+    system = header.find("system prompt", "", SYSTEMS)
+    history = header.find("earlier turns", "", ("history",))
+    tools = header.find("tools", "", ("tools", "functions"))
+    if labelled and "label" in header.normal and header.normal.index("label") not in header.used:
+        header.rating = header.normal.index("label")
 
     def parse(row: Sequence[Any]) -> Conversation:
-        parts = header.text(row, prompt), header.text(row, context, required=False)
-        contents = {
-            "system": header.text(row, system, required=False),
-            "user": "\n\n".join(part for part in parts if part.strip()),
-            "assistant": header.text(row, response),
-        }
-        return Conversation([Turn(role=r, content=c) for r, c in contents.items() if c.strip()])
+        turns = messages.history(None if history is None else row[history])
+        if chat is not None:
+            turns += messages.turns(row[chat])
+        else:
+            parts = header.text(row, prompt), header.text(row, context, required=False)
+            turns.append(Turn(role="user", content="\n\n".join(p for p in parts if p.strip())))
+        if response is not None:
+            turns.append(Turn(role="assistant", content=header.text(row, response)))
+            if thought := header.text(row, reasoning, required=False).strip():
+                turns[-1]["reasoning_content"] = thought
+        turns = messages.with_system(header.text(row, system, required=False), turns)
+        offered = messages.tools(None if tools is None else row[tools])
+        return Conversation(messages.up_to_answer(turns, answered=labelled), offered)
 
     return parse
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from subspace_fl.config import Config
-from subspace_fl.data.columns import Header, infer_task, parser_for
+from subspace_fl.data.chunks import Chunk
+from subspace_fl.data.columns import Header, Parser, check_unrated, infer_task, parser_for
 from subspace_fl.data.sources import Source
-from subspace_fl.errors import DataError
+from subspace_fl.errors import DataError, WholeFileError
 from subspace_fl.rows import Row
 
 
@@ -30,53 +31,84 @@ class Reader:
 
     def task_of(self, source: Source) -> str:
         """The task, found from the columns if it is "auto". Fails early if a column is missing."""
-        for chunk in source.chunks(self._is_header):
+        for chunk in self._chunks(source):
             with _located(source):
-                return self._check(chunk.header)
-        raise DataError(f"{source.location} has no rows.")
+                return self._interpret(Header(chunk.header))[0]
+        raise DataError(f"{source.location} has no rows. {self.first_skipped}".strip())
 
     def entries(self, source: Source) -> Iterator[list[Entry]]:
-        for chunk in source.chunks(self._is_header):
+        for chunk in self._chunks(source):
             header = Header(chunk.header, chunk.classes)
             with _located(source):
-                parse = parser_for(self.config.task, header, self.config, labelled=self.labelled)
+                _, parse = self._interpret(header)
                 group = header.find("partition-by", self.config.partition_by * self.grouped)
+                check_unrated(header, [r for r in chunk.rows.values() if isinstance(r, Sequence)])
             self.columns |= {header.names[index]: key for index, key in sorted(header.used.items())}
             for name, names in chunk.classes.items():
                 if self.columns.get(name) == "label-column":
                     self.classes = names
             entries = []
-            for number, cells in zip(chunk.numbers, chunk.rows, strict=True):
-                if any(cell is not None and str(cell).strip() for cell in cells):
-                    try:
-                        entries.append(
-                            Entry(number, parse(cells), header.text(cells, group).strip())
-                        )
-                    except DataError as error:
-                        self.reject(source, number, error)
+            for number, cells in chunk.rows.items():
+                try:
+                    entries.append(Entry(number, *_parse_whole(cells, header, parse, group)))
+                except DataError as error:
+                    self.reject(source, number, error)
             if entries:
                 yield entries
 
     def reject(self, source: Source, number: int, error: DataError) -> None:
-        """Count a bad row if bad rows may be skipped, and otherwise stop at it."""
+        """Count a bad row if it may be skipped, and otherwise stop at it."""
         message = f"{source.location}, row {number}: {error}."
+        if isinstance(error, WholeFileError):
+            raise DataError(message) from None
         if not self.config.skip_bad_rows:
             raise DataError(f"{message} Mend it, or set skip-bad-rows=true.") from None
         self.skipped += 1
         self.first_skipped = self.first_skipped or message
 
-    def _check(self, names: Sequence[str]) -> str:
-        if self.config.task == "auto":
-            return infer_task(names, self.config)
-        parser_for(self.config.task, Header(names), self.config, labelled=self.labelled)
-        return self.config.task
+    def _chunks(self, source: Source) -> Iterator[Chunk]:
+        for chunk in source.chunks(self._used_columns, self.config.encoding):
+            if chunk.header:
+                yield chunk
+                continue
+            for number, error in chunk.rows.items():  # not one line of it was a JSON object
+                assert isinstance(error, DataError)
+                self.reject(source, number, error)
 
-    def _is_header(self, names: Sequence[str]) -> bool:
+    def _interpret(self, header: Header) -> tuple[str, Parser]:
+        task: str = self.config.task
+        if task == "auto":
+            task = infer_task(header.names, self.config)
+        return task, parser_for(task, header, self.config, labelled=self.labelled)
+
+    def _used_columns(self, names: Sequence[str]) -> list[int]:
         try:
-            self._check(names)
+            self._interpret(header := Header(names))
         except DataError:
-            return False
-        return True
+            return []
+        group = Header.normalise(self.config.partition_by)
+        used = {*header.used, header.rating}
+        return [place for place, name in enumerate(header.normal) if place in used or name == group]
+
+
+def _parse_whole(
+    cells: Sequence[Any] | DataError, header: Header, parse: Parser, group: int | None
+) -> tuple[Row, str]:
+    if isinstance(cells, DataError):
+        raise cells
+    missing = len(header.names) - len(cells)
+    padded = [*cells, *[None] * missing]
+    try:
+        parsed = parse(padded), header.text(padded, group).strip()
+    except RecursionError:
+        raise DataError("it is nested too deeply") from None
+    if missing:
+        # Where rows may stop early, one that a stray separator has shifted looks whole.
+        raise WholeFileError(
+            f"it has {len(cells)} cells, and the header names {len(header.names)}. End it with a "
+            "separator for each empty cell, and put cells that hold the separator in quotes"
+        )
+    return parsed
 
 
 @contextmanager

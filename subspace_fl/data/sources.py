@@ -1,17 +1,24 @@
 """Where rows come from: files, a saved `datasets` folder, the Hub, or the embedded demo."""
 
 import glob
+import gzip
 import hashlib
+import json
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+from subspace_fl.batching import BATCH_ROWS
 from subspace_fl.config import DEMO
-from subspace_fl.data.chunks import CHUNK_ROWS, Chunk
-from subspace_fl.errors import DataError, listing, suggest
+from subspace_fl.data.chunks import Chunk, UsedColumns, is_blank
+from subspace_fl.data.json_files import read_json
+from subspace_fl.data.tables import read_table, read_workbook
+from subspace_fl.errors import DataError, WholeFileError, listing, suggest
 from subspace_fl.paths import DATA_SUFFIXES, is_hub_id
 
 DEMO_FILE = Path(__file__).with_name("demo.toml")
@@ -23,25 +30,55 @@ class Source:
     subset: str = ""  # a Hub data set's config
     split: str = "train"
 
+    @property
+    def has_splits(self) -> bool:
+        on_hub = self.location != DEMO and not Path(self.location).is_absolute()
+        return on_hub or Path(self.location, "dataset_dict.json").is_file()
+
     def digest(self) -> str:
         """Changes when the content does."""
         if self._file:
             with self._file.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
-        return str(self._dataset._fingerprint)
+        digest = hashlib.sha256(repr(self._dataset.features.to_dict()).encode())
+        for table in self._dataset.with_format("arrow").iter(BATCH_ROWS):
+            for batch in table.combine_chunks().to_batches():
+                digest.update(batch.serialize())
+        return digest.hexdigest()
 
-    def chunks(self, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Chunk]:
-        """`is_header` recognises the row of column names, in formats that do not mark it."""
+    def format_2_digest(self) -> str:
+        """What older runs recorded. A data set's fingerprint tells its history, not its content."""
+        return self.digest() if self._file else str(self._dataset._fingerprint)
+
+    def chunks(self, used: UsedColumns, encoding: str) -> Iterator[Chunk]:
+        try:
+            yield from self._read(used, encoding)
+        except WholeFileError as error:
+            raise DataError(f"{self.location} cannot be read: {error}.") from None
+        except UnicodeError as error:
+            raise DataError(
+                f"{self.location} is not {encoding.upper()} text. Save it as UTF-8 (in a "
+                "spreadsheet: 'CSV UTF-8'), or set encoding, to 'cp1252' or 'utf-16' for example."
+            ) from error
+        except (OSError, EOFError, ValueError, KeyError, SyntaxError, BadZipFile, zlib.error) as e:
+            raise DataError(f"{self.location} cannot be read: {e}.") from e
+
+    def _read(self, used: UsedColumns, encoding: str) -> Iterator[Chunk]:
+        name = self.location.lower()
         if self.location == DEMO:
             by_label = tomllib.loads(DEMO_FILE.read_text("utf-8"))
             rows = [(text, label) for label, texts in by_label.items() for text in texts]
-            yield Chunk(["text", "label"], rows, range(1, len(rows) + 1))
-        elif self._file and self._file.suffix.lower() != ".parquet":
-            from subspace_fl.data.text_files import read_text_file
-
-            yield from read_text_file(self._file, is_header)
+            yield Chunk(["text", "label"], dict(enumerate(rows, 1)))
+        elif not self._file or name.endswith(".parquet"):
+            yield from self._read_arrow(used)
+        elif name.endswith(".xlsx"):
+            with self._file.open("rb") as workbook:
+                yield from read_workbook(workbook, used)
         else:
-            yield from self._arrow_chunks()
+            opener: Any = gzip.open if name.endswith(".gz") else open
+            with opener(self._file, "rt", encoding=encoding, newline="") as file:
+                is_table = name.removesuffix(".gz").endswith((".csv", ".tsv"))
+                yield from read_table(file, used) if is_table else read_json(file)
 
     @property
     def _file(self) -> Path | None:
@@ -71,31 +108,36 @@ class Source:
             )
         return saved[self.split]
 
-    def _arrow_chunks(self) -> Iterator[Chunk]:
-        import datasets
-        import pyarrow as pa
+    def _read_arrow(self, used: UsedColumns) -> Iterator[Chunk]:
+        """Only the columns in use are read: the others may be large, or of any type."""
         import pyarrow.parquet
 
-        try:
-            if self._file:
-                file = pyarrow.parquet.ParquetFile(self._file, buffer_size=2**20, pre_buffer=False)
-                features = datasets.Features.from_arrow_schema(file.schema_arrow)
-                batches = file.iter_batches(CHUNK_ROWS)
-            else:
-                features = self._dataset.features
-                batches = self._dataset.with_format("arrow").iter(CHUNK_ROWS)
-            classes = {
-                name: feature.names
-                for name, feature in features.items()
-                if isinstance(feature, datasets.ClassLabel)
-            }
-            first = 1
-            for batch in batches:
-                rows = list(zip(*(column.to_pylist() for column in batch.columns), strict=True))
-                yield Chunk(batch.column_names, rows, range(first, first + len(rows)), classes)
-                first += len(rows)
-        except pa.ArrowException as error:
-            raise DataError(f"{self.location} cannot be read: {error}") from error
+        if self._file:
+            file = pyarrow.parquet.ParquetFile(self._file, buffer_size=2**20, pre_buffer=False)
+            header = file.schema_arrow.names
+            described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            features = described.get("info", {}).get("features", {})
+        else:
+            header, features = self._dataset.column_names, self._dataset.features.to_dict()
+        if not (names := [header[place] for place in used(header)]):
+            yield Chunk(header, {})  # the reader will say which column is missing
+            return
+        if self._file:
+            batches = file.iter_batches(BATCH_ROWS, columns=names)
+        else:
+            batches = self._dataset.select_columns(names).with_format("arrow").iter(BATCH_ROWS)
+        classes = {
+            name: feature["names"]
+            for name, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+        first = 1
+        for batch in batches:
+            rows = enumerate(
+                ([row.get(name) for name in header] for row in batch.to_pylist()), first
+            )
+            yield Chunk(header, {n: cells for n, cells in rows if not is_blank(cells)}, classes)
+            first += len(batch)
 
 
 def find_sources(location: str, subset: str = "", split: str = "train") -> list[Source]:
@@ -105,15 +147,19 @@ def find_sources(location: str, subset: str = "", split: str = "train") -> list[
     if location == DEMO or saved or (is_hub_id(location) and not path.is_absolute()):
         return [Source(location, subset, split)]
     if path.is_dir():
-        files = [file for file in path.iterdir() if file.suffix.lower() in DATA_SUFFIXES]
-        files = [file for file in files if not file.name.startswith(".")]
+        files = [file for file in path.iterdir() if _is_data(file)]
+        files = [file for file in files if not file.name.startswith((".", "~$"))]  # Excel's lock
     else:
         files = [path] if path.exists() else list(map(Path, glob.glob(location)))
     if not files:
-        neighbours = [file.name for file in path.parent.glob("*.*") if file.suffix in DATA_SUFFIXES]
+        neighbours = [file.name for file in path.parent.glob("*.*") if _is_data(file)]
         hint = f" {suggest(path.name, neighbours)}" if neighbours else ""
         raise DataError(f"There is no data file at {location}.{hint}")
     for file in files:
-        if file.suffix.lower() not in DATA_SUFFIXES:
+        if not _is_data(file):
             raise DataError(f"{file} is not of a known type. Save it as {listing(DATA_SUFFIXES)}.")
     return [Source(str(file.absolute())) for file in sorted(files)]
+
+
+def _is_data(file: Path) -> bool:
+    return file.name.lower().endswith(DATA_SUFFIXES)

@@ -7,19 +7,31 @@ import numpy as np
 from subspace_fl.errors import UserError
 from subspace_fl.seeds import stream
 
-MAX_HELD_OUT_ROWS = 2000
+MAX_SCORED_ROWS = 2000
 # The Dirichlet partitioner needs over 200 bytes a row. Further rows follow a sample of this size.
 MAX_DRAWN_ROWS = 100_000
 
 
-def hold_out(
+def is_held_out(hashes: np.ndarray, fraction: float, draw: int = 0) -> np.ndarray:
+    """A function of the row alone, so it keeps its side in every file, run and node.
+
+    Draws 0 and 1 use the two halves of the hash, and are independent.
+    """
+    return (hashes >> (32 * draw)) % 2**32 < fraction * 2**32
+
+
+def hold_out_by_seed(
     rows: np.ndarray, groups: np.ndarray, fraction: float, *seed: int | str
-) -> tuple[np.ndarray, np.ndarray]:
-    """(kept, held out). One row of each group is always kept, so no class or client vanishes."""
+) -> np.ndarray:
+    """The rows that a run of format 1 or 2 holds out."""
     shuffled = stream(*seed).permutation(rows)
     spare = np.delete(shuffled, np.unique(groups[shuffled], return_index=True)[1])
-    held = np.sort(spare[: min(max(1, round(fraction * len(rows))), MAX_HELD_OUT_ROWS)])
-    return np.setdiff1d(rows, held, assume_unique=True), held
+    return np.sort(spare[: min(max(1, round(fraction * len(rows))), MAX_SCORED_ROWS)])
+
+
+def lowest(rows: np.ndarray, hashes: np.ndarray, limit: int) -> np.ndarray:
+    """At most `limit` rows, which do not depend on the rows' order."""
+    return np.sort(rows[np.argsort(hashes[rows], kind="stable")[:limit]])
 
 
 def at_most(rows: np.ndarray, limit: int, *seed: int | str) -> np.ndarray:

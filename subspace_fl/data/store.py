@@ -2,33 +2,32 @@
 
 import hashlib
 import json
-import tempfile
+import os
+import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
-from subspace_fl import paths
+from subspace_fl import classes
+from subspace_fl.cache import cached
 from subspace_fl.config import Config
 from subspace_fl.data.reader import Entry, Reader
 from subspace_fl.data.sources import Source
 from subspace_fl.errors import DataError, suggest
-from subspace_fl.rows import LabelledText
+from subspace_fl.rows import LabelledText, input_hash
 from subspace_fl.tasks.base import Example, Task
-from subspace_fl.training.fingerprint import vocabulary_digest
-
-MAX_LABELS = 10_000
 
 
 @dataclass(frozen=True)
 class Rows(Sequence[Example]):
-    """Some of a store's rows. A record is: how many sequences, their lengths, their ids, marks."""
+    """Some of a store's rows."""
 
-    file: Path
-    offsets: np.ndarray
+    store: "Store"
     targets: np.ndarray
     indices: np.ndarray
 
@@ -43,14 +42,11 @@ class Rows(Sequence[Example]):
         if isinstance(position, slice | np.ndarray):
             return replace(self, indices=self.indices[position])
         index = self.indices[position]
-        # Read, not mapped: mapped pages would count as this process's memory.
-        with self.file.open("rb", buffering=0) as file:
-            file.seek(self.offsets[index])
-            record = np.frombuffer(file.read(self.offsets[index + 1] - self.offsets[index]), "<i4")
-        count = record[0]
-        ends = np.tile(record[1 : 1 + count], 2).cumsum()
-        parts = np.split(record[1 + count :], ends[:-1])
-        return Example(parts[:count], parts[count:], int(self.targets[index]))
+        return Example(*self.store.tokens(index), int(self.targets[index]))
+
+    @property
+    def hashes(self) -> np.ndarray:
+        return self.store.hashes[self.indices]
 
     def class_counts(self, classes: int) -> np.ndarray:
         return np.bincount(self.targets[self.indices], minlength=classes)
@@ -60,69 +56,67 @@ class Store:
     """`groups` holds each row's place in `group_names`: its `partition-by` value, file or label."""
 
     def __init__(self, folder: Path, digest: str) -> None:
-        self.folder, self.digest = folder, digest
+        self.digest = digest
         self.about: dict[str, Any] = json.loads((folder / "about.json").read_text("utf-8"))
         with np.load(folder / "index.npz") as index:
             self._offsets, self._targets = index["offsets"], index["targets"]
             self.groups: np.ndarray = index["groups"]
+            self.hashes: np.ndarray = index["hashes"]
         self.group_names: list[str] = self.about["groups"]
+        self._file = os.open(folder / "tokens.bin", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+
+    def tokens(self, index: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """A row's ids and marks. Its record is: how many sequences, their lengths, ids, marks."""
+        start, end = self._offsets[index : index + 2]
+        # Read, not mapped: mapped pages would count as this process's memory.
+        record = np.frombuffer(os.pread(self._file, end - start, start), "<i4")
+        count = record[0]
+        ends = np.tile(record[1 : 1 + count], 2).cumsum()
+        parts = np.split(record[1 + count :], ends[:-1])
+        return parts[:count], parts[count:]
 
     def found_labels(self) -> list[str]:
-        return self.about["classes"] or sorted(self.about["labels"], key=natural_order)
+        if self.about["classes"] or not self.about["labels"]:
+            return self.about["classes"]
+        counts = np.bincount(self._targets).tolist()
+        return classes.discover(dict(zip(self.about["labels"], counts, strict=True)))
 
     def rows(self, labels: Sequence[str]) -> Rows:
         """All rows. Classes are numbered by their place in `labels`."""
-        targets = self._targets
-        if self.about["labels"]:
-            places = {label.casefold(): place for place, label in enumerate(labels)}
-            for label, where in self.about["labels"].items():
-                if label.casefold() not in places:
-                    raise DataError(
-                        f"{where}: the label {label!r} is not one of the run's {len(labels)} "
-                        f"labels. {suggest(label, labels)}"
-                    )
-            numbers = np.array([places[label.casefold()] for label in self.about["labels"]])
-            targets = numbers[targets]
-        return Rows(self.folder / "tokens.bin", self._offsets, targets, np.arange(len(targets)))
+        targets, found = self._targets, self.about["labels"]
+        places = classes.places(list(found), labels)
+        if None in places:
+            label = list(found)[places.index(None)]
+            raise DataError(
+                f"{found[label]}: the label {label!r} is not one of the run's {len(labels)} "
+                f"labels. {suggest(label, labels)}"
+            )
+        return Rows(self, np.array(places)[targets] if found else targets, np.arange(len(targets)))
 
 
-def natural_order(name: str) -> tuple[float, str]:
-    """Whole numbers by value, and then the rest as text."""
-    return (int(name) if name.removeprefix("-").isdecimal() else float("inf")), name
-
-
-def cached(key: object, build: Callable[[Path], None]) -> Path:
-    """The cache's folder for `key`, built if it is not there. Racing builders do no harm."""
-    name = hashlib.sha256(repr((paths.code_digest(), key)).encode()).hexdigest()[:32]
-    folder = paths.cache_folder() / name
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".building-") as scratch:
-            (draft := Path(scratch, name)).mkdir()
-            build(draft)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.exists():
-                    raise
-    return folder
-
-
-def open_store(sources: Sequence[Source], config: Config, task: Task, *, grouped: bool) -> Store:
-    digest = hashlib.sha256("".join(source.digest() for source in sources).encode()).hexdigest()
+def open_store(
+    sources: Sequence[Source], config: Config, task: Task, *, grouped: bool, legacy: bool = False
+) -> Store:
+    """With `legacy`, the digest and the groups are those of a run of format 1 or 2."""
+    content = [source.digest() for source in sources]
+    recorded = [source.format_2_digest() for source in sources] if legacy else content
+    digest = hashlib.sha256("".join(recorded).encode()).hexdigest()
     reading = {key: value for key, value in config.as_dict().items() if key.endswith("-column")}
-    tokenizer = task.tokenizer
-    key = (
-        (digest, [source.location for source in sources], reading),
-        (config.task, config.answer_format, config.skip_bad_rows),
+    subject = (
+        (sources, reading, config.encoding, config.answer_format, config.skip_bad_rows, legacy),
         grouped and (config.partition_by, config.partitioner == "files"),
-        (config.model, vocabulary_digest(tokenizer), tokenizer.chat_template, task.max_length),
+        (config.task, config.model, task.max_length),
     )
     reader = Reader(config, grouped=grouped)
-    return Store(cached(key, lambda folder: _write(folder, sources, reader, task)), digest)
+    build = partial(_write, sources=sources, reader=reader, task=task, legacy=legacy)
+    return cached(subject, (content, task.digest()), build, partial(Store, digest=digest))
 
 
-def _write(folder: Path, sources: Sequence[Source], reader: Reader, task: Task) -> None:
-    offsets, targets, groups = array("q", [0]), array("i"), array("i")
+def _write(
+    folder: Path, sources: Sequence[Source], reader: Reader, task: Task, legacy: bool
+) -> None:
+    offsets, targets, groups, hashes = array("q", [0]), array("i"), array("i"), array("Q")
     label_codes: dict[str, int] = {}
     first_seen: dict[str, str] = {}
     group_codes: dict[str, int] = {}
@@ -133,19 +127,20 @@ def _write(folder: Path, sources: Sequence[Source], reader: Reader, task: Task) 
             for (number, row, group), example in encode(source, reader, task):
                 target = example.target
                 if isinstance(row, LabelledText):
-                    # "Refund" and "refund" are one class, spelled as it first appears.
                     target = label_codes.setdefault(row.label.casefold(), len(label_codes))
                     if target == len(first_seen):
                         first_seen[row.label] = f"{source.location}, row {number}"
-                    if target >= MAX_LABELS:
+                    if target >= classes.MAX_CLASSES:
                         raise DataError(
-                            f"{source.location} has over {MAX_LABELS:,} labels. Check label-column."
+                            f"{source.location} has over {classes.MAX_CLASSES:,} labels, which "
+                            "looks like ids or scores and not like classes. Check label-column."
                         )
-                    group = group or row.label.casefold()
+                    group = group or (str.casefold if legacy else classes.class_key)(row.label)
                 lengths = [len(example.ids), *map(len, example.ids)]
                 record = np.concatenate([lengths, *example.ids, *example.marks]).astype("<i4")
                 offsets.append(offsets[-1] + file.write(record.tobytes()))
                 targets.append(target)
+                hashes.append(input_hash(row))
                 groups.append(
                     group_codes.setdefault(source.location if by_file else group, len(group_codes))
                 )
@@ -153,11 +148,10 @@ def _write(folder: Path, sources: Sequence[Source], reader: Reader, task: Task) 
     if not targets:
         raise DataError(f"{sources[0].location} has no usable rows. {reader.first_skipped}".strip())
 
-    names = sorted(group_codes, key=natural_order)
+    names = sorted(group_codes, key=classes.natural_order)
     places = np.argsort([group_codes[name] for name in names]).astype(np.int32)
-    np.savez(
-        folder / "index.npz", offsets=offsets, targets=targets, groups=places[np.asarray(groups)]
-    )
+    index: dict[str, Any] = {"offsets": offsets, "targets": targets, "hashes": hashes}
+    np.savez(folder / "index.npz", groups=places[np.asarray(groups)], **index)
     about = {
         "labels": first_seen,
         "classes": list(reader.classes) if first_seen else [],

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from subspace_fl import __version__, paths
+from subspace_fl import __version__, classes, paths
 from subspace_fl.config import DEFAULTS, Config
 from subspace_fl.console import log
 from subspace_fl.data.reader import Reader
@@ -102,17 +103,19 @@ def _deal_rows(config: Config, targets: Sequence[Path]) -> dict[str, Any]:
     sources = find_sources(config.data, config.data_config, config.data_split)
     config = config.replace(task=Reader(config).task_of(sources[0]))
     reader = Reader(config)
-    labels: dict[str, str] = {}
+    labels: Counter[str] = Counter()
     rows = (entry.row for source in sources for chunk in reader.entries(source) for entry in chunk)
     with ExitStack() as stack:
         files = [stack.enter_context(target.open("w")) for target in targets]
         for index, row in enumerate(rows):
             files[index % len(files)].write(json.dumps(_usual_columns(row)) + "\n")
             if isinstance(row, LabelledText):
-                labels.setdefault(row.label.casefold(), row.label)
+                labels[row.label] += 1
     dealt = ("data", "eval-data", "client-ranks", "validation-fraction", "answer-format")
     keys = {k: v for k, v in config.given().items() if k not in dealt and not k.endswith("-column")}
-    return ({"labels": json.dumps(sorted(labels.values()))} if labels else {}) | keys
+    if labels and not config.labels:
+        keys["labels"] = json.dumps(classes.discover(labels))
+    return keys
 
 
 def _usual_columns(row: Row) -> dict[str, Any]:
@@ -122,4 +125,4 @@ def _usual_columns(row: Row) -> dict[str, Any]:
         )
     if isinstance(row, Question):
         return {"question": row.context, "choices": row.choices, "answer": row.answer}
-    return {"messages": row.turns}
+    return {"messages": row.turns, "tools": row.tools}

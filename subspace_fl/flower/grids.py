@@ -1,7 +1,8 @@
 """The parts of Flower's Grid that are the same for all of ours, and the one-process Grid."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import count
 from typing import Any
 
 from flwr.app import Message, RecordDict
@@ -80,3 +81,43 @@ class InProcessGrid(PollingGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return (app(self._inbox.pop(key), self._context) for key in sorted(message_ids, key=int))
+
+
+class OneAtATime(PollingGrid):
+    """A simulation's Grid, on which a message waits for any node that is free.
+
+    Flower starts a worker for every two cores, and each one that gets a message loads a model. It
+    reuses the worker that finished last, so no more of them get one than are busy at a time.
+    """
+
+    def __init__(self, engine: Grid, warming_up: Mapping[str, int]) -> None:
+        self._engine = engine
+        self._free: list[int] = []
+        self._waiting: dict[str, Message] = {}
+        # By the engine's message id: the node, and our id for the message.
+        self._busy = {key: (node, "") for key, node in warming_up.items()}
+        self._ids = map(str, count(1))
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._engine.get_node_ids()
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        new = {next(self._ids): message for message in messages}
+        self._waiting |= new
+        return list(new)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        replies = []
+        for reply in self._engine.pull_messages(list(self._busy)) if self._busy else ():
+            node, key = self._busy.pop(reply.metadata.reply_to_message_id)
+            self._free.append(node)
+            if key:
+                reply.metadata.__dict__["_reply_to_message_id"] = key
+                replies.append(reply)
+        while self._free and self._waiting:
+            node, key = self._free.pop(), next(iter(self._waiting))
+            message = self._waiting.pop(key)
+            message.metadata.dst_node_id = node
+            (pushed,) = self._engine.push_messages([message])
+            self._busy[pushed] = node, key
+        return replies

@@ -1,9 +1,15 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Writes that a kill or a full disk cannot leave half done, and reads that name a damaged file."""
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from subspace_fl.errors import UserError
 
 DRAFT_SUFFIX = ".draft"
 
@@ -25,8 +31,31 @@ def write_json(path: Path, value: Any) -> None:
     write_whole(path, json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, EOFError, SafetensorError) as error:
+        raise UserError(
+            f"{path} is damaged or cut short ({error}). Restore it from a copy."
+        ) from error
+
+
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_text("utf-8"))
+    with reading(path):
+        return json.loads(path.read_text("utf-8"))
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    from safetensors.torch import load
+
+    with reading(path):
+        return load(path.read_bytes())
+
+
+def tensor_names(path: Path) -> list[str]:
+    with reading(path), safe_open(path, "numpy") as file:
+        return file.keys()
 
 
 def append_line(path: Path, value: Any) -> None:
@@ -38,5 +67,6 @@ def append_line(path: Path, value: Any) -> None:
 
 def read_lines(path: Path) -> list[Any]:
     """The objects of a JSON Lines file, without a last line that was cut short."""
-    text = path.read_text("utf-8") if path.exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    with reading(path):
+        text = path.read_text("utf-8") if path.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]

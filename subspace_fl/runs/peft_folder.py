@@ -14,7 +14,6 @@ from subspace_fl.runs import files
 from subspace_fl.runs.folder import ADAPTER_WEIGHTS
 from subspace_fl.tasks import Instruction, Task
 from subspace_fl.training.model import LoraModel
-from subspace_fl.training.pretrained import head_settings
 
 CARD_KEYS = (
     *("task", "strategy", "mu", "mu-share", "basis-alpha", "lambda", "rank", "lora-alpha"),
@@ -40,7 +39,7 @@ training text.
 from peft import PeftModel
 from transformers import {auto_class}
 
-base = {auto_class}.from_pretrained({arguments})
+base = {auto_class}.from_pretrained({arguments}){padding}
 model = PeftModel.from_pretrained(base, "path/to/this/folder")
 ```
 
@@ -76,8 +75,9 @@ def write_description(folder: Path, config: Config, model: LoraModel, task: Task
     with tempfile.TemporaryDirectory() as scratch:
         lora.save_pretrained(scratch)
         tokenizer_to_save(task).save_pretrained(scratch)
-        for file in Path(scratch).glob("*.*"):
-            files.write_whole(folder / file.name, file.read_bytes())
+        for file in Path(scratch).rglob("*.*"):
+            (target := folder / file.relative_to(scratch)).parent.mkdir(exist_ok=True)
+            files.write_whole(target, file.read_bytes())
     if config.labels:
         files.write_json(folder / "labels.json", items(config.labels))
 
@@ -86,7 +86,7 @@ def tokenizer_to_save(task: Task) -> Any:
     tokenizer = copy.copy(task.tokenizer)
     tokenizer.model_max_length = task.max_length
     if isinstance(task, Instruction):
-        tokenizer.chat_template = task.chat_template
+        tokenizer.chat_template = task.chat.template
     return tokenizer
 
 
@@ -101,8 +101,13 @@ def write_card(folder: Path, config: Config, model: LoraModel, row: dict[str, An
         auto_class = "AutoModelForSequenceClassification"
     else:
         auto_class = "AutoModelForMultipleChoice"
-    options = head_settings(model.checkpoint, model.spec)
-    options.pop("problem_type", None)
+    options: dict[str, Any] = {"num_labels": model.spec.num_labels} if config.labels else {}
+    padding = ""
+    if not model.module.can_generate():
+        options["ignore_mismatched_sizes"] = True  # the adapter replaces any head that it has
+        if model.checkpoint.causal:
+            pad = model.checkpoint.tokenizer.pad_token_id
+            padding = f"\nbase.config.get_text_config().pad_token_id = {pad}"
     settings = {"model": config.model, "data": Path(config.data).name}
     if config.evaluation == "federated" and config.data == Config().data:
         del settings["data"]  # a deployed server is not told
@@ -116,6 +121,7 @@ def write_card(folder: Path, config: Config, model: LoraModel, row: dict[str, An
         rounds=row["round"],
         auto_class=auto_class,
         arguments=", ".join([repr(config.model), *(f"{k}={v}" for k, v in options.items())]),
+        padding=padding,
         notes=NOTES[config.task],
         settings=json.dumps(settings, indent=2),
         scores=json.dumps(scores, indent=2),

@@ -5,9 +5,8 @@ from typing import Any
 
 from subspace_fl.config import Config
 from subspace_fl.console import duration, log
-from subspace_fl.data.federated import FederatedData
 from subspace_fl.runs import files, peft_folder
-from subspace_fl.runs.folder import RunFolder, State
+from subspace_fl.runs.folder import Inputs, RunFolder, State
 from subspace_fl.runs.trackers import open_trackers, require_trackers
 from subspace_fl.tasks import Instruction, Task
 from subspace_fl.training.generation import sample_answers
@@ -30,15 +29,15 @@ class Recorder:
         config: Config,
         model: LoraModel,
         task: Task,
-        data: FederatedData | None,
+        inputs: Inputs,
         start: State,
     ) -> None:
         self._folder, self._config = folder, config
-        self._model, self._task, self._data = model, task, data
+        self._model, self._task, self._data = model, task, inputs.data
         require_trackers(config)
         if config.resume:
             log.info("%-10s from round %d", "resuming", start.round)
-        folder.begin(config, data, model.fingerprint, start.round)
+        folder.begin(config, inputs, start.round)
         peft_folder.write_description(folder.adapter_path, config, model, task)
         self._trackers = open_trackers(config, folder, start.round)
         self._first: tuple[int, float] | None = None

@@ -12,7 +12,7 @@ from subspace_fl.errors import UserError
 if TYPE_CHECKING:
     from subspace_fl.strategies.base import LoraStrategy
 
-_SHARED_MODULES = ("base", "replies")
+_SHARED_MODULES = ("base", "outside", "replies")
 
 
 def strategy_names() -> list[str]:

@@ -1,17 +1,25 @@
 """What all tasks have in common."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import tokenizers
 import torch
+import transformers
 from torch import Tensor
+
+from subspace_fl.batching import in_batches
+from subspace_fl.errors import DataError
+
+CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
 
 
 class Example(NamedTuple):
-    """A tokenised row: one sequence, or one for each choice."""
+    """A tokenised row: one sequence, or one for each choice or each separately prompted answer."""
 
     ids: list[np.ndarray]
     marks: list[np.ndarray]  # per token: its type for a head, or 1 where a causal model is scored
@@ -38,6 +46,21 @@ class Task(ABC):
     tokenizer: Any
     max_length: int
     causal: bool
+    base_stop_ids: Sequence[int] = ()
+
+    def digest(self) -> str:
+        """Changes with anything about the tokenizer that can change a row's tokens."""
+        tokenizer = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            backend.no_truncation()  # these two are left over from the last call
+            backend.no_padding()
+            rules = backend.to_str()
+        else:
+            rules = repr((sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs))
+        around = tokenizer.special_tokens_map, tokenizer.chat_template, self.base_stop_ids
+        options = tokenizer.truncation_side, tokenizer.split_special_tokens, self.causal
+        versions = transformers.__version__, tokenizers.__version__
+        return hashlib.sha256(repr((rules, around, options, versions)).encode()).hexdigest()
 
     @abstractmethod
     def encode(self, rows: Sequence[Any]) -> list[Example]:
@@ -45,6 +68,10 @@ class Task(ABC):
 
     @abstractmethod
     def score(self, model: Model, examples: Sequence[Example]) -> Scores: ...
+
+    def pieces(self, example: Example) -> list[Example]:
+        """Parts of the example whose losses add up, and which need not share a pass."""
+        return [example]
 
     def count(self, example: Example) -> int:
         """The example's share in a mean loss."""
@@ -58,19 +85,32 @@ class Task(ABC):
             "accuracy": sums["correct"] / sums["rows"],
         }
 
-    def _encode_for_head(self, texts: Sequence[str | tuple[str, str]]) -> list[Example]:
+    def _clip(self, text: str) -> str:
+        """A huge text's two ends, each far beyond `max_length`. All of it would take gigabytes."""
+        kept = CHARACTERS_PER_TOKEN * self.max_length
+        return text if len(text) <= 2 * kept else text[:kept] + text[-kept:]
+
+    def _encode_for_head(self, rows: Sequence[tuple[str, ...]]) -> list[Example]:
         """Texts or pairs, as the tokenizer joins them. The longer of a pair is cut first."""
-        encoded = self.tokenizer(
-            list(texts), return_token_type_ids=True, return_attention_mask=False
-        )
+        clipped = (tuple(map(self._clip, row)) for row in rows)
         examples = []
-        for text, ids, types in zip(texts, encoded.input_ids, encoded.token_type_ids, strict=True):
-            if truncated := len(ids) > self.max_length:
-                cut = self.tokenizer(
-                    [text], truncation=True, max_length=self.max_length, return_token_type_ids=True
-                )
-                ids, types = cut.input_ids[0], cut.token_type_ids[0]
-            examples.append(Example([np.array(ids)], [np.array(types)], truncated=truncated))
+        for batch in in_batches(clipped, lambda row: sum(map(len, row))):
+            texts = [row if len(row) > 1 else row[0] for row in batch]
+            encoded = self.tokenizer(texts, return_token_type_ids=True, return_attention_mask=False)
+            for row, ids, types in zip(
+                batch, encoded.input_ids, encoded.token_type_ids, strict=True
+            ):
+                if truncated := len(ids) > self.max_length:
+                    cut = self.tokenizer(
+                        *row,
+                        truncation=True,
+                        max_length=self.max_length,
+                        return_token_type_ids=True,
+                    )
+                    ids, types = cut.input_ids, cut.token_type_ids
+                if not ids:
+                    raise DataError("the tokenizer finds no tokens in it")
+                examples.append(Example([np.array(ids)], [np.array(types)], truncated=truncated))
         return examples
 
 

@@ -1,118 +1,102 @@
 """Instruction tuning: the loss is on the assistant's tokens, and on the one that ends its turn."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from os.path import commonprefix
 
 import numpy as np
-from jinja2 import TemplateError
 
 from subspace_fl.errors import DataError
-from subspace_fl.rows import Conversation, Turn
+from subspace_fl.rows import Conversation
 from subspace_fl.tasks.base import Example, Model, Scores, Task
+from subspace_fl.tasks.chat import ChatFormat
 
-# For tokenizers that have no chat template. It is saved with the adapter and with an export.
-PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
-    "{{ eos_token if message['role'] == 'assistant' else '\\n\\n' }}{% endfor %}"
-    "{{ '### Assistant:\\n' if add_generation_prompt else '' }}"
-)
+MAX_ANSWERS = 256  # within max-length: each one's prompt is rendered and tokenised anew
 
 
 class Instruction(Task):
-    @property
-    def chat_template(self) -> str:
-        return (
-            self.tokenizer.get_chat_template() if self.tokenizer.chat_template else PLAIN_TEMPLATE
-        )
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, self.base_stop_ids)
 
     def encode(self, rows: Sequence[Conversation]) -> list[Example]:
-        texts = [self._render(row.turns) for row in rows]
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
-        examples = []
-        for row, text, tokens, offsets in zip(
-            rows, texts, encoded.input_ids, encoded.offset_mapping, strict=True
-        ):
-            ids, token_ends = np.array(tokens), np.array(offsets)[:, 1]
-            marks = np.zeros(len(ids), bool)
-            for start, end in self._answer_spans(row.turns, text):
-                first = token_ends.searchsorted(start, "right")
-                after = token_ends.searchsorted(end) + 1
-                # Only white space may stand between an answer and the token that closes it.
-                closers = np.flatnonzero(np.isin(ids[after : after + 3], self.stop_ids))
-                stop = after + (closers[0] + 1 if len(closers) else 0)
-                marks[first:stop] = True
-            ids, marks = ids[:stop], marks[:stop]
-            if ids[-1] not in self.stop_ids:
-                ids, marks = np.append(ids, self.tokenizer.eos_token_id), np.append(marks, True)
-            examples.append(self._fit(ids, marks))
-        return examples
+        return [self._encode_chat(row) for row in rows]
+
+    def pieces(self, example: Example) -> list[Example]:
+        return [Example([i], [m]) for i, m in zip(example.ids, example.marks, strict=True)]
 
     def score(self, model: Model, examples: Sequence[Example]) -> Scores:
-        return Scores(-model.marked_log_probs(examples).sum(), sum(map(self.count, examples)))
+        pieces = [piece for example in examples for piece in self.pieces(example)]
+        return Scores(-model.marked_log_probs(pieces).sum(), sum(map(self.count, examples)))
 
     def count(self, example: Example) -> int:
-        return int(example.marks[0][1:].sum())
+        return sum(int(marks[1:].sum()) for marks in example.marks)
 
     @staticmethod
     def metrics(sums: Mapping[str, float]) -> dict[str, float]:
         loss = sums["loss-sum"] / sums["count"]
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}  # exp overflows beyond
 
-    @cached_property
-    def stop_ids(self) -> list[int]:
-        """The end-of-text token, and the template's end-of-turn token where that is another."""
-        answer = "\u2063answer"
-        turns = [Turn(role="user", content="question"), Turn(role="assistant", content=answer)]
-        closing = self.tokenizer.encode(
-            self._render(turns).rpartition(answer)[2], add_special_tokens=False
-        )
-        added = self.tokenizer.added_tokens_decoder
-        closers = [token for token in closing if token in added and added[token].content.strip()]
-        return sorted({self.tokenizer.eos_token_id, *closers[:1]})
-
-    def encode_prompt(self, turns: Sequence[Turn]) -> Example:
+    def encode_prompt(self, row: Conversation) -> Example:
         """The tokens after which the model answers. As in training, a long one loses its middle."""
-        ids = self.tokenizer.encode(self._render(turns, prompt=True), add_special_tokens=False)
-        fitted = self._fit(np.array([*ids, 0]), np.arange(len(ids) + 1) == len(ids))
-        return Example([fitted.ids[0][:-1]], [fitted.marks[0][:-1]], truncated=fitted.truncated)
+        ids = self._tokens(self._clip(self.chat.prompt(row.turns, row.tools)))
+        kept, marks = self._fit(np.array([*ids, 0]), np.arange(len(ids) + 1) == len(ids))
+        return Example([kept[:-1]], [marks[:-1]], truncated=len(ids) >= self.max_length)
 
-    def _render(self, turns: Sequence[Turn], *, prompt: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(turns),
-                chat_template=self.chat_template,
-                tokenize=False,
-                add_generation_prompt=prompt,
-            )
-        except TemplateError as error:
-            raise DataError(f"the model's chat template refuses it: {error}") from error
+    def decode_answer(self, ids: Sequence[int]) -> str:
+        """Generated tokens as text, without the template's own lead-in and from the stop on."""
+        ids = list(ids)
+        end = next((i for i, token in enumerate(ids) if token in self.chat.stop_ids), len(ids))
+        text = self.tokenizer.decode(ids[:end], skip_special_tokens=True)
+        lead_in = self.tokenizer.decode(self._tokens(self.chat.lead_in), skip_special_tokens=True)
+        return text.removeprefix(lead_in)
 
-    def _answer_spans(self, turns: Sequence[Turn], text: str) -> list[tuple[int, int]]:
-        """Where in `text` each answer begins and ends, in characters."""
-        spans = []
+    def _encode_chat(self, row: Conversation) -> Example:
+        """Answers share a sequence for as long as each prompt begins with all that came before."""
+        sequences: list[tuple[list[int], list[bool]]] = []
+        truncated, first_length = False, 0
+        for number, (prompt, answer) in enumerate(self._exchanges(row), 1):
+            first_length = first_length or len(prompt)
+            if truncated := len(prompt) - first_length >= self.max_length:
+                break
+            if number > MAX_ANSWERS:
+                raise DataError(f"over {MAX_ANSWERS} of its answers fit in max-length. Divide it")
+            marks: list[bool] = []
+            if sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]:
+                marks = sequences.pop()[1]
+            marks += [False] * (len(prompt) - len(marks)) + [True] * len(answer)
+            sequences.append((prompt + answer, marks))
+        truncated |= any(len(ids) > self.max_length for ids, _ in sequences)
+        fitted = [self._fit(np.array(ids), np.array(marks)) for ids, marks in sequences]
+        return Example([i for i, _ in fitted], [m for _, m in fitted], truncated=truncated)
+
+    def _exchanges(self, row: Conversation) -> Iterator[tuple[list[int], list[int]]]:
+        """For each answer to train on, the tokens that the model is served and those it writes."""
+        turns = [turn | {"content": self._clip(turn["content"])} for turn in row.turns]
         for index, turn in enumerate(turns):
-            if turn["role"] != "assistant":
+            if turn["role"] != "assistant" or turn.get("weight") == 0:
                 continue
-            # Templates differ in how they render earlier turns, and some edit the content. What
-            # changes when the answer is replaced is the answer.
-            stand_in = Turn(role="assistant", content="\u2063")
-            other = self._render([*turns[:index], stand_in, *turns[index + 1 :]])
-            start = len(commonprefix([text, other]))
-            end = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
-            if end <= start or other == text:
-                raise DataError("the model's chat template leaves out one of its answers")
-            spans.append((start, end))
-        return spans
+            prompt = self.chat.prompt(turns[:index], row.tools)
+            answer = self.chat.answer(prompt, turns[: index + 1], row.tools)
+            prompt, answer = self._clip(prompt), self._clip(answer)
+            served, whole = self._tokens(prompt), self._tokens(prompt + answer)
+            if whole[: len(served)] == served:
+                yield served, whole[len(served) :]
+            else:  # the prompt's last token has merged with the answer's first
+                end = self.tokenizer.eos_token  # so that no space is put before the answer
+                yield served, self._tokens(end + answer)[len(self._tokens(end)) :]
 
-    def _fit(self, ids: np.ndarray, marks: np.ndarray) -> Example:
+    def _tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def _fit(self, ids: np.ndarray, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Cut the prompt's middle, down to half the room, and then the end."""
         excess = len(ids) - self.max_length
-        if excess > 0:
-            prompt = int(marks.argmax())
-            kept = min(prompt, max(prompt - excess, self.max_length // 2))
-            middle = slice(kept // 2, kept // 2 + prompt - kept)
-            ids, marks = (np.delete(part, middle)[: self.max_length] for part in (ids, marks))
-        return Example([ids], [marks], truncated=excess > 0)
+        if excess <= 0:
+            return ids, marks
+        prompt = int(marks.argmax())
+        kept = min(prompt, max(prompt - excess, self.max_length // 2))
+        middle = slice(kept // 2, kept // 2 + prompt - kept)
+        return np.delete(ids, middle)[: self.max_length], np.delete(marks, middle)[
+            : self.max_length
+        ]

@@ -38,8 +38,8 @@ class MultipleChoice(Task):
         return examples
 
     def _encode_continuations(self, rows: Sequence[Question]) -> list[Example]:
-        contexts = self.tokenizer([row.context for row in rows]).input_ids
-        endings = [f" {choice}" for row in rows for choice in row.choices]
+        contexts = self.tokenizer([self._clip(row.context) for row in rows]).input_ids
+        endings = [f" {self._clip(choice)}" for row in rows for choice in row.choices]
         encoded = iter(self.tokenizer(endings, add_special_tokens=False).input_ids)
         examples = []
         for row, context in zip(rows, contexts, strict=True):

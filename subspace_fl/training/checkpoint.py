@@ -1,19 +1,21 @@
 """What a pretrained checkpoint is, found out without loading its weights."""
 
+import copy
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto import modeling_auto as auto
 
 from subspace_fl.errors import UserError
 
 DEFAULT_MAX_LENGTH = 1024
+POSITIONS_AFTER_PAD = ("mpnet", "camembert", "longformer", "data2vec-text", "ibert", "luke", "xmod")
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,40 @@ class Checkpoint:
         return not masked or getattr(self.config, "is_decoder", False)
 
     @property
+    def text_config(self) -> Any:
+        """A model that also sees or hears keeps its language model's settings apart."""
+        return self.config.get_text_config()
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether a causal family's checkpoint is set to attend in both directions."""
+        both_ways = getattr(self.text_config, "use_bidirectional_attention", None) in (True, "all")
+        return both_ways or getattr(self.text_config, "is_causal", None) is False
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of its classifier's outputs, if it is saved with one."""
+        kinds = self.config.architectures or ()
+        has_head = any(kind.endswith("ForSequenceClassification") for kind in kinds)
+        return [name for _, name in sorted(self.config.id2label.items())] if has_head else []
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        found = [getattr(part, "eos_token_id", None) for part in (self.config, self.text_config)]
+        with suppress(OSError):  # it has no generation_config.json
+            found.append(GenerationConfig.from_pretrained(self.name).eos_token_id)
+        ids = {i for entry in found for i in (entry if isinstance(entry, list) else [entry])}
+        # A config's default can be an ordinary word in this vocabulary.
+        return tuple(sorted(ids & self.tokenizer.added_tokens_decoder.keys()))
+
+    @property
     def positions(self) -> int:
         """The longest sequence that the model takes."""
-        positions = getattr(self.config, "max_position_embeddings", None) or 2**31
-        if "roberta" in self.config.model_type or self.config.model_type in ("mpnet", "camembert"):
-            positions -= self.config.pad_token_id + 1  # their positions count from there
+        config = self.text_config
+        names = ("max_position_embeddings", "max_seq_len")
+        positions = next((n for name in names if (n := getattr(config, name, 0) or 0) > 0), 2**31)
+        if "roberta" in config.model_type or config.model_type in POSITIONS_AFTER_PAD:
+            positions -= config.pad_token_id + 1
         return positions
 
     def max_length(self, wanted: int) -> int:
@@ -45,6 +76,11 @@ class Checkpoint:
     def model_class(self, task: str) -> Any:
         if task == "classification":
             classes = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        elif self.causal and self.sees_ahead:
+            raise UserError(
+                f"{self.name} is set to attend in both directions (is_causal=false), so it would "
+                f"see the tokens that it is scored on. It can do classification, not {task}."
+            )
         elif self.causal:
             classes = auto.MODEL_FOR_CAUSAL_LM_MAPPING
         elif task == "multiple-choice":
@@ -58,11 +94,10 @@ class Checkpoint:
             raise UserError(f"Transformers has no {task} head for {self.config.model_type} models.")
         return classes[type(self.config)]
 
-    def skeleton(self, task: str, **settings: Any) -> Any:
-        """The model with shapes but no weights."""
-        config = type(self.config).from_dict(self.config.to_dict(), **settings)
-        with torch.device("meta"):
-            return self.model_class(task)(config)
+    def config_for(self, task: str) -> Any:
+        """A copy of the config that the task's model class takes."""
+        text_only = self.model_class(task).config_class is type(self.text_config)
+        return copy.deepcopy(self.text_config if text_only else self.config)
 
 
 @lru_cache(maxsize=2)
@@ -76,10 +111,10 @@ def open_checkpoint(name: str) -> Checkpoint:
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         kind = "folder" if Path(name).is_dir() else "id on the Hugging Face Hub, and not a folder"
         raise UserError(
-            f"model {name!r} is not a loadable model {kind}: {str(error).splitlines()[0]}"
+            f"model {name!r} is not a loadable model {kind}: {str(error).strip().splitlines()[0]}"
         ) from error
     if config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model. Use an encoder or a causal model.")

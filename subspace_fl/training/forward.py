@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from subspace_fl.errors import UserError
 from subspace_fl.tasks.base import Example
 from subspace_fl.training.fast.graphs import Graphs
 from subspace_fl.training.fast.linear import FrozenWeight
@@ -16,6 +17,7 @@ from subspace_fl.training.fast.vocabulary import target_log_probs
 from subspace_fl.training.hardware import to_device
 
 DEFAULT_TOKENS_PER_PASS = {"cpu": 1024, "cuda": 8192}
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}  # relative, through a whole model
 
 
 class Forward:
@@ -24,6 +26,7 @@ class Forward:
     def __init__(self, model: Any, tokenizer: Any, *, packs: bool, graphs: Graphs | None) -> None:
         self._model = model
         self._packs, self._graphs = packs, graphs
+        self._pads = True
         self._pad_id = tokenizer.pad_token_id
         self._generates = model.can_generate()
         self._typed = "token_type_ids" in tokenizer.model_input_names and not self._generates
@@ -36,7 +39,7 @@ class Forward:
 
         An example is never divided, so one that is longer has a pass to itself.
         """
-        limit = max_tokens or DEFAULT_TOKENS_PER_PASS[self.device.type]
+        limit = (max_tokens or DEFAULT_TOKENS_PER_PASS[self.device.type]) if self._pads else 0
         longest = [max(map(len, example.ids)) for example in examples]
         group: list[int] = []
         used = 0
@@ -49,6 +52,33 @@ class Forward:
             used += self._cost(example, longest[group[0]])
         if group:
             yield group
+
+    @torch.no_grad()
+    def try_out(self, tokenizer: Any) -> bool:
+        """Try a family that has no packed path. Returns whether its rows may share a pass.
+
+        Some mix padding into real tokens, so that a row's score would depend on its neighbours.
+        """
+        self._model.eval()
+        texts = [("one two three four", "five, " * repeats) for repeats in (4, 20)]
+        if self._generates:
+            tokens = tokenizer(" ".join(texts[1])).input_ids
+            sequences = [tokens[: len(tokens) // 3], tokens]
+        else:
+            sequences = tokenizer(texts).input_ids
+        short, long = (Example([np.array(ids)], [np.zeros(len(ids), int)]) for ids in sequences)
+        part = self._by_token if self._generates else self._head
+        (alone,) = self._run(part, [short], *self._grids([short])).float()
+        padded, longer = self._run(part, [short, long], *self._grids([short, long])).float()
+        rounding = ROUNDING.get(self._model.dtype, ROUNDING[torch.bfloat16]) * alone.norm()
+        padded, longer = padded[: len(alone)], longer[: len(alone)]
+        if self._generates and padded.dist(longer) > rounding:
+            raise UserError(
+                f"{self._model.config.model_type} models see the tokens that they are scored on, "
+                "so they can only classify. Use a causal model."
+            )
+        self._pads = bool(padded.dist(alone) <= rounding)
+        return self._pads
 
     def head_logits(self, examples: Sequence[Example]) -> Tensor:
         """The head's output for each sequence: (sequences, outputs)."""
@@ -114,7 +144,7 @@ class Forward:
         if type(self._model).__name__.endswith("ForMultipleChoice"):
             # These heads want (rows, choices, length). With one choice a row, rows may differ.
             inputs = {k: v[:, None] if isinstance(v, Tensor) else v for k, v in inputs.items()}
-        cached = getattr(self._model.config, "use_cache", False)
+        cached = getattr(self._model.config.get_text_config(), "use_cache", False)
         return self._model(**inputs, **{"use_cache": False} if cached else {}).logits
 
     def _by_token(self, inputs: dict[str, Any]) -> Tensor:

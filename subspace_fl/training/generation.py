@@ -27,10 +27,10 @@ def generate(
             **batch.to(model.device),
             max_new_tokens=max(1, min(max_new_tokens, room)),
             do_sample=False,
-            eos_token_id=task.stop_ids,
+            eos_token_id=task.chat.stop_ids,
             pad_token_id=tokenizer.pad_token_id,
         )
-    return tokenizer.batch_decode(output[:, length:], skip_special_tokens=True)
+    return [task.decode_answer(ids) for ids in output[:, length:].tolist()]
 
 
 def sample_answers(
@@ -39,9 +39,6 @@ def sample_answers(
     """(prompt, reference, the model's answer) for the first few rows."""
     examples = [rows[index] for index in range(min(SAMPLES, len(rows)))]
     prompts = [row.ids[0][: row.marks[0].argmax()].tolist() for row in examples]
-    references = [row.ids[0][row.marks[0] > 0].tolist() for row in examples]
+    references = [task.decode_answer(row.ids[0][row.marks[0] > 0].tolist()) for row in examples]
     answers = generate(model, task, prompts, SAMPLE_TOKENS)
-    decode = task.tokenizer.batch_decode
-    return list(
-        zip(decode(prompts), decode(references, skip_special_tokens=True), answers, strict=True)
-    )
+    return list(zip(task.tokenizer.batch_decode(prompts), references, answers, strict=True))

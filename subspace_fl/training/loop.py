@@ -64,7 +64,7 @@ def train(
     forward: Model = model.forward
     rate, head_rate, output = schedule.learning_rate, schedule.head_learning_rate, None
     if rate == "auto":
-        rate = automatic_rate(model.checkpoint.config.get_text_config().hidden_size, len(steps))
+        rate = automatic_rate(model.checkpoint.text_config.hidden_size, len(steps))
     if class_counts is not None:
         sample = [rows[index] for index in np.concatenate(steps)[: min(len(rows), SAMPLE_ROWS)]]
         forward = Discounted(model.forward, class_counts)
@@ -75,7 +75,7 @@ def train(
     metrics = {"steps": float(len(steps)), "examples": float(sum(map(len, steps)))}
     total_loss, total_count = torch.zeros((), device=model.device), 0
     for step, indices in enumerate(steps, 1):
-        batch = [rows[index] for index in indices]
+        batch = [piece for index in indices for piece in task.pieces(rows[index])]
         # Dividing by the whole batch's count makes the gradient independent of the passes.
         count = sum(map(task.count, batch))
         for group in model.forward.passes(batch, schedule.max_tokens_per_pass):
@@ -98,11 +98,13 @@ def score_rows(
     """The scores of all rows, pass by pass, each with the row numbers that it holds."""
     model.module.eval()
     for start in range(0, len(rows), EVALUATION_CHUNK):
-        chunk = [rows[index] for index in range(start, min(start + EVALUATION_CHUNK, len(rows)))]
+        numbers = range(start, min(start + EVALUATION_CHUNK, len(rows)))
+        pieces = [(number, piece) for number in numbers for piece in task.pieces(rows[number])]
+        chunk = [piece for _, piece in pieces]
         for group in model.forward.passes(chunk, max_tokens):
             with torch.no_grad(), memory_advice():
                 scores = task.score(model.forward, [chunk[index] for index in group])
-            yield [start + index for index in group], scores
+            yield [pieces[index][0] for index in group], scores
 
 
 def evaluate(

@@ -14,10 +14,16 @@ from subspace_fl.errors import UserError, listing
 from subspace_fl.seeds import stream
 from subspace_fl.training import fingerprint, hardware
 from subspace_fl.training.checkpoint import open_checkpoint
-from subspace_fl.training.fast import accelerate
-from subspace_fl.training.fast.graphs import Graphs
+from subspace_fl.training.fast import accelerate, packing
+from subspace_fl.training.fast.graphs import Graphs, can_record
 from subspace_fl.training.forward import Forward
-from subspace_fl.training.pretrained import ModelSpec, head_modules, load_base, lora_targets
+from subspace_fl.training.pretrained import (
+    ModelSpec,
+    head_modules,
+    load_base,
+    lora_targets,
+    replace_output,
+)
 from subspace_fl.training.stacks import FactorStacks, gradient_of
 
 PEFT_PREFIX = "base_model.model."
@@ -30,7 +36,15 @@ class LoraModel:
         self.device = hardware.choose_device(spec.device)
         base, self._missing = load_base(self.checkpoint, spec, self.device)
         self.dtype: torch.dtype = base.dtype
-        self._targets = lora_targets(base, spec.target_modules)
+        self.saved_output: Adapter = {}  # the checkpoint's own, with a row for each of its classes
+        self.output_names: list[str] = []  # a classifier's last weight, and then its bias
+        if spec.num_labels:
+            output = replace_output(base, spec.num_labels)
+            self.output_names = [PEFT_PREFIX + name for name in output]
+            if self.checkpoint.classes and not self._missing & output.keys():
+                self.saved_output = {PEFT_PREFIX + name: tensor for name, tensor in output.items()}
+            self._missing |= output.keys()
+        self._targets = lora_targets(base, spec)
         self._heads = head_modules(base)
         self._task_type = "CAUSAL_LM" if base.can_generate() else "SEQ_CLS"
         self._conv1d = isinstance(base.get_submodule(self._targets[0]), Conv1D)
@@ -56,16 +70,18 @@ class LoraModel:
         }
         packs, self.path = accelerate(base) if spec.fast_path else (False, "plain path")
         graphs, saves_memory = None, spec.quantize or spec.gradient_checkpointing
-        if packs and self.device.type == "cuda" and not saves_memory:
+        if packs and self.device.type == "cuda" and not saves_memory and can_record(base.config):
             graphs, self.path = Graphs(base, self.checkpoint.positions), f"{self.path}, CUDA graphs"
         self.forward = Forward(base, self.checkpoint.tokenizer, packs=packs, graphs=graphs)
+        if not packing.supports(base) and not self.forward.try_out(self.checkpoint.tokenizer):
+            self.path = "one row at a time (padding changes this model's output)"
         self._stacks_by_rank: dict[int, FactorStacks] = {}
         self.stacks = FactorStacks({}, self.device)  # of the adapter that is loaded
 
     @property
     def output_name(self) -> str:
-        """The head's last matrix, which gives the logits."""
-        return [name for name, tensor in self.head.items() if tensor.ndim == 2][-1]
+        """A classifier's last matrix, which gives the logits."""
+        return self.output_names[0]
 
     def is_new(self, name: str) -> bool:
         """Whether the checkpoint lacks this tensor of the head."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
@@ -23,6 +24,7 @@ class ModelSpec:
     task: str
     num_labels: int = 0
     target_modules: tuple[str, ...] = ()
+    every_layer: bool = False  # without target_modules, also those of no use, as older runs have it
     lora_dropout: float = 0.0
     device: str = "auto"
     precision: str = "auto"
@@ -43,13 +45,26 @@ def head_modules(model: Any) -> list[str]:
     ]
 
 
-def lora_targets(model: Any, endings: tuple[str, ...]) -> list[str]:
-    """The backbone's linear layers: all, or those whose names end in one of `endings`."""
+def output_layer(model: Any) -> str:
+    """The head's last linear layer, which gives the logits."""
+    heads = head_modules(model)
+    linear = (name for name, part in model.named_modules() if isinstance(part, nn.Linear))
+    return [name for name in linear if name.split(".")[0] in heads][-1]
+
+
+def lora_targets(model: Any, spec: ModelSpec) -> list[str]:
+    """The backbone's linear layers that `target_modules` names, or else the usual ones."""
+    endings = spec.target_modules
+    backbone = set(model.base_model.modules()) - {model.get_output_embeddings()}
     layers = [
         name
-        for name, module in model.base_model.named_modules(prefix=model.base_model_prefix)
-        if isinstance(module, nn.Linear | Conv1D)
+        for name, module in model.named_modules()
+        if module in backbone and isinstance(module, nn.Linear | Conv1D)
     ]
+    if not endings and not spec.every_layer:
+        layers = [name for name in layers if _is_usual_target(model, name)]
+    if not layers:
+        raise UserError(f"{model.config.model_type} models have no linear layer that takes LoRA.")
     chosen = set()
     for ending in endings:
         if not (matches := [name for name in layers if f".{name}".endswith(f".{ending}")]):
@@ -59,13 +74,30 @@ def lora_targets(model: Any, endings: tuple[str, ...]) -> list[str]:
     return [name for name in layers if name in chosen or not endings]
 
 
+def _is_usual_target(model: Any, name: str) -> bool:
+    layer, family = model.get_submodule(name), model.config.model_type
+    in_a_tower = hasattr(model.base_model, "language_model") and ".language_model." not in name
+    is_gate = getattr(layer, "out_features", None) == 1
+    # A family's own kind of layer, such as a router, computes more than x·Wᵀ.
+    is_special = type(layer).__module__.startswith("transformers.models")
+    is_special &= "__init__" in vars(type(layer))
+    # Mamba's kernel reads this weight and never calls the layer.
+    is_bypassed = name.endswith(".out_proj") and re.search("mamba|falcon_h1|nemotron_h", family)
+    return not (in_a_tower or is_gate or is_special or is_bypassed)
+
+
 def adapter_sizes(checkpoint: Checkpoint, spec: ModelSpec, rank: int) -> dict[str, int]:
     """How many numbers "a", "b" and the "head" hold, without loading weights. Checks the rank."""
-    skeleton = checkpoint.skeleton(spec.task, **head_settings(checkpoint, spec))
-    layers = map(skeleton.get_submodule, lora_targets(skeleton, spec.target_modules))
+    skeleton = _skeleton(checkpoint, spec)
+    names = lora_targets(skeleton, spec)
+    layers = map(skeleton.get_submodule, names)
     shapes = [layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1] for layer in layers]
-    if rank > (width := min(map(min, shapes))):
-        raise UserError(f"rank is {rank}, but the narrowest LoRA layer is {width} wide.")
+    width, narrowest = min(zip(map(min, shapes), names, strict=True))
+    if rank > width:
+        raise UserError(
+            f"rank is {rank}, but the narrowest LoRA layer is {width} wide: {narrowest}. Lower "
+            "rank, or set target-modules."
+        )
     heads = map(skeleton.get_submodule, head_modules(skeleton))
     return {
         "b": rank * sum(d_out for d_out, _ in shapes),
@@ -74,27 +106,17 @@ def adapter_sizes(checkpoint: Checkpoint, spec: ModelSpec, rank: int) -> dict[st
     }
 
 
-def head_settings(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, Any]:
-    """What the task changes in the checkpoint's config."""
-    if spec.task != "classification":
-        return {}
-    settings = {"num_labels": spec.num_labels, "problem_type": "single_label_classification"}
-    if checkpoint.causal:  # these heads find a row's last token by the pad token
-        settings["pad_token_id"] = checkpoint.tokenizer.pad_token_id
-    return settings
-
-
 def load_base(
     checkpoint: Checkpoint, spec: ModelSpec, device: torch.device
 ) -> tuple[Any, set[str]]:
-    """The Transformers model, and the names of the weights that the checkpoint did not supply."""
-    settings = head_settings(checkpoint, spec)
-    skeleton = checkpoint.skeleton(spec.task, **settings)
+    """The Transformers model, and the names of the weights that the checkpoint did not supply.
+
+    A classifier has the checkpoint's own classes, if there are any: see `replace_output`.
+    """
+    skeleton = _skeleton(checkpoint, spec)
     dtype = hardware.choose_dtype(spec.precision, device, skeleton.num_parameters())
-    if not spec.model_dropout:
-        for key, value in checkpoint.config.to_dict().items():
-            if re.search("dropout|pdrop", key) and isinstance(value, float):
-                settings[key] = 0.0
+    config = _config(checkpoint, spec, len(checkpoint.classes) or spec.num_labels)
+    settings = {}
     if spec.quantize:
         if importlib.util.find_spec("bitsandbytes") is None:
             raise UserError('quantize=true needs bitsandbytes: pip install ".[qlora]"')
@@ -107,17 +129,51 @@ def load_base(
     try:
         base, report = type(skeleton).from_pretrained(
             checkpoint.name,
+            config=config,
             dtype=dtype,
             device_map={"": device},
-            ignore_mismatched_sizes=True,  # a head for other labels is replaced
+            ignore_mismatched_sizes=True,  # another task's head is replaced
             output_loading_info=True,
             use_kernels=False,  # on a GPU it would fetch code from the Hub, and fail offline
             **settings,
         )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise UserError(f"The weights of {checkpoint.name} cannot be loaded: {error}") from error
     for module in base.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # In evaluation bitsandbytes would repack the weight, for good, for inference only.
             module.support_avx512bf16_for_cpu = False
     return base, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+def replace_output(model: Any, classes: int) -> dict[str, torch.Tensor]:
+    """Give a classifier an output layer for adapters to fill. Returns the tensors that it had."""
+    name = output_layer(model)
+    old = model.get_submodule(name)
+    new = nn.Linear(old.in_features, classes, old.bias is not None, old.weight.device)
+    if new.bias is not None:
+        nn.init.zeros_(new.bias)
+    nn.init.normal_(new.weight, generator=torch.Generator(new.weight.device).manual_seed(0))
+    model.set_submodule(name, new)
+    model.num_labels = model.config.num_labels = classes
+    return {f"{name}.{kind}": t.detach().float().cpu() for kind, t in old.named_parameters()}
+
+
+def _skeleton(checkpoint: Checkpoint, spec: ModelSpec) -> Any:
+    """The model with shapes but no weights."""
+    with torch.device("meta"):
+        return checkpoint.model_class(spec.task)(_config(checkpoint, spec, spec.num_labels))
+
+
+def _config(checkpoint: Checkpoint, spec: ModelSpec, num_labels: int) -> Any:
+    config = checkpoint.config_for(spec.task)
+    text_config = config.get_text_config()
+    if spec.task == "classification":
+        config.num_labels, config.problem_type = num_labels, "single_label_classification"
+        if checkpoint.causal:  # these heads find a row's last token by the pad token
+            config.pad_token_id = text_config.pad_token_id = checkpoint.tokenizer.pad_token_id
+    if not spec.model_dropout:
+        for key, value in text_config.to_dict().items():
+            if re.search("dropout|pdrop|layerdrop", key) and isinstance(value, float):
+                setattr(text_config, key, 0.0)
+    return config

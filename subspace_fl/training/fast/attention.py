@@ -103,20 +103,26 @@ class Blocks:
         for block, *parts in zip(self._blocks, *split, strict=True):
             q, k, v = (part.unflatten(0, block.real.shape).transpose(1, 2) for part in parts)
             if q.device.type == "cpu":
-                bias = block.bias(causal, window, q.dtype)
-                output = _attend_on_cpu(q, k, v, bias, causal, scale, dropout)
+                mask = block.bias(causal, window, q.dtype)
+                output = _attend_on_cpu(q, k, v, mask, causal, scale, dropout)
             else:
                 triangular = causal and window is None and block.branch is None
-                output = torch.nn.functional.scaled_dot_product_attention(
-                    *(q, k, v),
-                    attn_mask=None if triangular else block.bias(causal, window, q.dtype),
-                    dropout_p=dropout,
-                    is_causal=triangular,
-                    scale=scale,
-                    enable_gqa=k.shape[1] != q.shape[1],
-                )
+                bias = None if triangular else block.bias(causal, window, q.dtype)
+                output = _attend_fused(q, k, v, bias, scale, dropout)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return _Move.apply(torch.cat(outputs) if len(outputs) > 1 else outputs[0], *self._out_of)
+
+
+def _attend_fused(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float
+) -> Tensor:
+    """Causal without a `bias`. Of CUDA's kernels that need linear memory, only flash attention
+    shares key heads, and it takes neither a mask nor float32."""
+    if (sharing := q.shape[1] // k.shape[1]) > 1 and (bias is not None or q.dtype == torch.float32):
+        k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+    return torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, bias, dropout, bias is None, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
+    )
 
 
 def _attend_on_cpu(

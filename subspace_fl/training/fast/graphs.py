@@ -23,6 +23,14 @@ def bucket(size: int) -> int:
     return max(8, size + -size % step)
 
 
+def can_record(config: Any) -> bool:
+    """A rotary embedding that adapts to the length must read it from the GPU. No graph can."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [entry for entry in rotary.values() if isinstance(entry, dict)]
+    kinds = [entry.get("rope_type", "") for entry in (rotary, *by_layer_type)]
+    return not any("dynamic" in kind or kind == "longrope" for kind in kinds)
+
+
 class Graphs:
     """Each call's backward pass must come before the next call: they share their memory."""
 

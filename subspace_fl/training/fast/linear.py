@@ -82,7 +82,7 @@ class _LoraProduct(torch.autograd.Function):
         ctx.frozen, ctx.scale = frozen, scale
         y = frozen.apply(x, bias).contiguous()
         y.view(-1, y.shape[-1]).addmm_(narrow.T, b.T, alpha=scale)
-        return y
+        return y.detach()  # of a view, autograd would forbid the in-place changes that models make
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

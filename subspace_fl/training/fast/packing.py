@@ -81,6 +81,7 @@ def supports(model: Any) -> bool:
     return (
         config.model_type in FAMILIES
         and not bert_as_decoder
+        and getattr(config, "is_causal", None) is None  # it overrides each layer's own direction
         and not any(getattr(config, name, None) for name in unusual)
     )
 
