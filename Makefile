@@ -3,16 +3,20 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test reference
 
 demo: .venv/installed
-	$(BIN)/python -m subspace_fl.flower.launcher $(ARGS)
+	$(BIN)/python -m subspace_fl.transport.launcher $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -rs $(ARGS)
+
+reference: .venv/installed
+	$(BIN)/python -m subspace_fl.config.reference
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -11,8 +11,8 @@ import time
 import tomli_w
 
 from subspace_fl.deploy.rehearsal import LocalFederation
-from subspace_fl.flower import launcher
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.transport import launcher
 
 MODEL, ROUNDS, NODES = "FacebookAI/roberta-large", 2, ("north", "south")
 PLAIN_APP = """
@@ -86,9 +86,8 @@ if __name__ == "__main__":
     with launcher.scratch_space() as (scratch, services):
         local = LocalFederation(scratch, services, NODES)
         local.env["OMP_NUM_THREADS"] = "1"
-        (data := scratch / "rows.jsonl").write_text(
-            3 * (json.dumps({"ctx": "a", "endings": ["b", "c"], "label": 0}) + "\n")
-        )
+        rows = ({"ctx": f"row {n}", "endings": ["b", "c"], "label": 0} for n in range(12))
+        (data := scratch / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         for name in NODES:
             local.start_node(name, data)
         ours, size = time_ours(local)

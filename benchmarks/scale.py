@@ -10,22 +10,21 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import torch
-from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from speed import in_new_process
 
-from subspace_fl import client
-from subspace_fl.config import Config
+from subspace_fl.client.work import Client
+from subspace_fl.config.run_config import parse
 from subspace_fl.experiment import prepare
-from subspace_fl.flower.grids import InProcessGrid
-from subspace_fl.flower.records import to_record
-from subspace_fl.runs.recorder import Recorder
+from subspace_fl.server import steps
+from subspace_fl.server.recorder import Recorder
+from subspace_fl.server.screening import screen
 from subspace_fl.server_app import run_in_process
 from subspace_fl.strategies import SubspaceReg
+from subspace_fl.transport.messages import Reply
 
 WORDS = [
     "card",
@@ -57,7 +56,7 @@ def config_with_rows(folder, count):
         for index in range(count):
             text = " ".join(WORDS[word] for word in random.integers(0, len(WORDS), 12))
             file.write(json.dumps({"text": text, "label": index % 20}) + "\n")
-    return Config().replace(
+    return parse({}).replace(
         data=str(path), max_eval_rows=64, output_dir=tempfile.mkdtemp(dir=folder)
     )
 
@@ -79,18 +78,20 @@ def rows(folder):
 
 def _watched_run(config):
     """For each round: the time, the seconds that clients worked, memory, and the folder's size."""
-    samples, working, record, train = [], [0.0], Recorder.record, client.Client.train
+    samples, working, record, train = [], [0.0], Recorder.record, Client.answer
 
-    def timed_train(self):
+    def timed_train(self, request):
         started = time.perf_counter()
-        reply = train(self)
+        reply = train(self, request)
         working[0] += time.perf_counter() - started
         return reply
 
     def watched_record(self, *arguments):
         record(self, *arguments)
         files = [
-            path for path in Path(config.output_dir).rglob("*") if path.name != "metrics.jsonl"
+            path
+            for path in Path(config.output.output_dir).rglob("*")
+            if path.name != "metrics.jsonl"
         ]
         size = sum(path.stat().st_size for path in files)
         samples.append(
@@ -103,7 +104,7 @@ def _watched_run(config):
             )
         )
 
-    Recorder.record, client.Client.train = watched_record, timed_train
+    Recorder.record, Client.answer = watched_record, timed_train
     run_in_process(config, report=False)
     return np.array(samples)
 
@@ -146,19 +147,15 @@ def _aggregate_llama_8b():
                 torch.randn(8, d_in),
                 torch.randn(d_out, 8),
             )
-        return to_record(adapter)
+        return adapter
 
-    InProcessGrid()  # gives messages their task identity
-    strategy, grid = SubspaceReg(), SimpleNamespace(get_node_ids=lambda: range(10))
-    replies = [
-        Message(
-            RecordDict({"arrays": arrays(), "metrics": MetricRecord({"num-examples": 1})}),
-            reply_to=message,
-        )
-        for message in strategy.configure_train(1, arrays(), ConfigRecord(), grid)
-    ]
+    method, start = SubspaceReg(), arrays()
+    requests = steps.ask(method, start, 1, list(range(10)), {})
+    replies = {client: Reply(arrays(), {"num-examples": 1}) for client in requests}
     before, started = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
-    assert len(strategy.aggregate(1, replies).accepted) == 10
+    updates, dropped = screen(requests, replies, max_ratio=10)
+    steps.combine(method, start, {}, requests, updates, by_rows=True, lora_alpha=16)
+    assert not dropped
     return peak_megabytes() - before, time.perf_counter() - started
 
 

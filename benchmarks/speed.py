@@ -24,14 +24,15 @@ import transformers
 import workloads
 from baseline_app.stock import Stock, dense_round
 
-from subspace_fl import diagnostics
-from subspace_fl.adapter import layer_groups, stack, unstack
+from subspace_fl.config.keys import Machine, Schedule
 from subspace_fl.lowrank import svd, weighted_sum
-from subspace_fl.tasks import TASKS
-from subspace_fl.training import Objective, hardware, loop, optimizer
-from subspace_fl.training.fast.linear import FrozenWeight
-from subspace_fl.training.model import load_model
-from subspace_fl.training.pretrained import ModelSpec
+from subspace_fl.model import hardware
+from subspace_fl.model.adapter import layer_groups, stack, unstack
+from subspace_fl.model.fast.linear import FrozenWeight
+from subspace_fl.model.loading import ModelSpec
+from subspace_fl.model.lora import LoraModel
+from subspace_fl.server import diagnostics
+from subspace_fl.training import Objective, loop, optimizer
 
 PAPER = Objective(mu=0.05, b_pull=0.01, decay=1e-5)
 
@@ -81,22 +82,18 @@ def forward_operations(model, rows):
 
 
 def time_ours(work, rows, precision, options):
-    spec = ModelSpec(
-        work.model,
-        work.task,
-        77,
-        (),
-        work.dropout,
+    machine = Machine(
         options.device,
         precision,
         gradient_checkpointing=options.checkpointing,
-    )
-    model = load_model(spec)
-    task = TASKS[work.task](model.checkpoint.tokenizer, 0, model.checkpoint.causal)
-    start = model.new_adapter(options.rank, seed=0)
-    schedule = loop.Schedule(
-        batch_size=work.batch_size,
         max_tokens_per_pass=options.tokens,
+    )
+    classes = 77 if work.kind == "classification" else 0
+    spec = ModelSpec(work.model, work.auto_class, classes, machine, (), work.dropout, True)
+    model, task = LoraModel(spec), work.new_task()
+    start = model.new_adapter(options.rank, seed=0)
+    schedule = Schedule(
+        batch_size=work.batch_size,
         learning_rate=1e-4,
         head_learning_rate=1e-4,
     )
@@ -129,7 +126,7 @@ def time_ours(work, rows, precision, options):
     else:
         jobs = (
             lambda: train(rows, Objective()),
-            lambda: loop.evaluate(model, task, rows, options.tokens),
+            lambda: loop.evaluate(model, task, rows),
         )
         times = [seconds(job, options.device) for job in jobs]
     operations = (2 if work.clients else 3) * forward_operations(model, rows)
@@ -149,7 +146,7 @@ def time_stock(work, rows, precision, options, rows_at_once):
     )
 
     def batches(own):
-        steps = loop.batches(len(own), loop.Schedule(batch_size=work.batch_size), seed=0)
+        steps = loop.batches(len(own), Schedule(batch_size=work.batch_size), seed=0)
         return [[own[index] for index in step] for step in steps]
 
     stock.train([rows[:2]], rows_at_once)
@@ -177,7 +174,9 @@ def best_stock(work, rows, precision, options):
 
 
 def default_precision(work, device):
-    parameters = workloads.open_checkpoint(work.model).skeleton(work.task).num_parameters()
+    base = workloads.open_pretrained(work.model)
+    with torch.device("meta"):
+        parameters = base.model_class(work.auto_class)(base.config).num_parameters()
     return str(hardware.choose_dtype("auto", torch.device(device), parameters)).removeprefix(
         "torch."
     )

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import tomli_w
 
-from subspace_fl.config import DEFAULTS
-from subspace_fl.flower import launcher
+from subspace_fl.config.run_config import DEFAULTS
+from subspace_fl.transport import launcher
 
 HERE = Path(__file__).resolve().parent
 

@@ -10,10 +10,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-from subspace_fl.rows import Conversation, LabelledText, Question
-from subspace_fl.tasks import TASKS
-from subspace_fl.tasks.base import Example
-from subspace_fl.training.checkpoint import open_checkpoint
+from subspace_fl.model.forward import Example
+from subspace_fl.model.pretrained import open_pretrained
+from subspace_fl.tasks import task_class
+from subspace_fl.tasks.classification import LabelledText
+from subspace_fl.tasks.instruction.messages import Conversation
+from subspace_fl.tasks.multiple_choice import Question
 
 
 def shape(family, width, inner, layers, heads, vocabulary, **more):
@@ -52,6 +54,14 @@ class Workload:
     def task(self):
         return "multiple-choice" if self.kind.endswith("choice") else self.kind
 
+    @property
+    def auto_class(self):
+        return task_class(self.task).auto_class(open_pretrained(self.model))
+
+    def new_task(self):
+        base, kind = open_pretrained(self.model), task_class(self.task)
+        return kind(kind.tokenizer_for(base, legacy=False), base.max_length(0), base.causal)
+
 
 WORKLOADS = {
     "banking77": Workload("sentence-transformers/all-MiniLM-L6-v2", "classification", 384, 16, 0.0),
@@ -83,8 +93,7 @@ def real_rows(work, data):
             Question(row["ctx"], row["endings"], int(row["label"]))
             for row in map(json.loads, lines)
         ]
-    checkpoint = open_checkpoint(work.model)
-    task = TASKS[work.task](checkpoint.tokenizer, checkpoint.max_length(0), checkpoint.causal)
+    task = work.new_task()
     examples = task.encode(
         [rows[i] for i in np.random.default_rng(1).permutation(len(rows))[: work.rows]]
     )

@@ -4,55 +4,77 @@ It imports no model library until a message comes. A simulation loads this file 
 ServerApp's thread is importing Transformers, which two threads cannot do at once, and Ray waits.
 """
 
-import importlib
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from subspace_fl import node
-from subspace_fl.console import log
-from subspace_fl.errors import CLIENT_FAILED, DATA_CHANGED, UserError
-from subspace_fl.flower.engine import is_simulation
+from subspace_fl.client import node
+from subspace_fl.common.console import log
+from subspace_fl.common.errors import UserError
+from subspace_fl.transport.engine import is_simulation
+
+if TYPE_CHECKING:
+    from subspace_fl.client.host import Host
 
 app = ClientApp()
 
 
 @app.train()
-def train(message: Message, context: Context) -> Message:
-    return _answer("train", message, context)
+def work(message: Message, context: Context) -> Message:
+    from subspace_fl.transport import wire
 
+    def answer() -> RecordDict:
+        operator = None if is_simulation() else context.node_config
+        client = _host().client_for(wire.read_briefing(message), operator)
+        return wire.pack_reply(client.answer(wire.read_request(message)))
 
-@app.evaluate()
-def evaluate(message: Message, context: Context) -> Message:
-    return _answer("evaluate", message, context)
+    return _reply(message, answer)
 
 
 @app.query()
 def introduce(message: Message, context: Context) -> Message:
-    return _answer("introduce", message, context)
+    from subspace_fl.transport import wire
+
+    def answer() -> RecordDict:
+        starting = bool(message.content["asked"]["starting"])
+        about = _host().introduce(
+            wire.read_briefing(message), context.node_config, starting=starting
+        )
+        return RecordDict({"node": ConfigRecord(about)})
+
+    # The server does not yet know who is speaking.
+    return _reply(message, answer, f"{context.node_config.get('name', 'unnamed')}: ")
 
 
 @app.query("warm_up")
 def warm_up(message: Message, context: Context) -> Message:
-    """Lets a simulation's worker do its imports while the server does its own."""
-    importlib.import_module("subspace_fl.client")
+    _host()
     return Message(RecordDict(), reply_to=message)
 
 
-def _answer(work: str, message: Message, context: Context) -> Message:
-    from subspace_fl.client import Client
+@cache
+def _host() -> "Host":
+    """This process's own: Flower gives a ClientApp no other place for what outlives a message."""
+    from subspace_fl.client.host import Host
+
+    return Host()
+
+
+def _reply(message: Message, answer: Callable[[], RecordDict], speaker: str = "") -> Message:
+    from subspace_fl.transport import wire
 
     try:
-        return Message(getattr(Client(message.content, context), work)(), reply_to=message)
+        return Message(answer(), reply_to=message)
     except Exception as error:
-        if not is_simulation(context):
+        if not is_simulation():
             log.error("Failed: %s", error, exc_info=not isinstance(error, UserError))
-            reason = node.public_reason(error)
-            if work == "introduce":  # after that, the server knows who is speaking
-                reason = f"{context.node_config.get('name', 'unnamed')}: {reason}"
+            reason = speaker + node.public_reason(error)
         elif isinstance(error, UserError):
             reason = str(error)
         else:
             raise
-        code = DATA_CHANGED if isinstance(error, node.DataChangedError) else CLIENT_FAILED
+        code = wire.DATA_CHANGED if isinstance(error, node.DataChangedError) else wire.CLIENT_FAILED
         return Message(Error(code, reason), reply_to=message)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+NEGLIGIBLE = 1e-6  # of the largest singular value: float32 rounding
+PEFT_ROW_NORM = 3**-0.5
 GRAM_ELEMENTS = 2**21  # bounds the memory of `movement_gram` at any number of clients
 
 
@@ -32,6 +34,15 @@ class SVD(NamedTuple):
     def orthonormal_a(self) -> Factors:
         """B = U·Σ, A = Vᵀ."""
         return Factors(self.u * self.s[..., None, :], self.vt)
+
+    def balanced(self) -> Factors:
+        """B = U·√Σ, A = √Σ·Vᵀ.
+
+        A direction that is zero in both would never get a gradient, so it restarts as in PEFT.
+        """
+        alive, roots = self.s > NEGLIGIBLE * self.s[..., :1], self.s.sqrt()
+        of_b, of_a = torch.where(alive, roots, 0), torch.where(alive, roots, PEFT_ROW_NORM)
+        return Factors(self.u * of_b[..., None, :], of_a[..., :, None] * self.vt)
 
 
 def weighted_mean(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:

@@ -19,8 +19,9 @@ import pytest
 import tiny
 
 from subspace_fl.cli import app
-from subspace_fl.config import Config, parse
-from subspace_fl.console import log
+from subspace_fl.common.console import log
+from subspace_fl.config.keys import Basics
+from subspace_fl.config.run_config import parse
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.server_app import run_in_process
 
@@ -95,7 +96,7 @@ def written(tmp_path):
 def demo_model():
     """Download the demo's model into the cache, where offline processes find it."""
     script = "from transformers import AutoModel, AutoTokenizer\n"
-    script += f"for auto in AutoModel, AutoTokenizer: auto.from_pretrained({Config().model!r})"
+    script += f"for auto in AutoModel, AutoTokenizer: auto.from_pretrained({Basics.model!r})"
     subprocess.run([sys.executable, "-c", script], env=WITH_HUB, check=True)
 
 

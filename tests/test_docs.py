@@ -2,16 +2,14 @@
 
 import re
 import tomllib
-from pathlib import Path
 
+import federation
 import pytest
-from flwr.app import Context, RecordDict
+from parts import ROOT
 
-from subspace_fl.config import DEFAULTS
-from subspace_fl.flower import grids
+from subspace_fl.config import reference
+from subspace_fl.config.run_config import DEFAULTS
 from subspace_fl.strategies import strategy_names
-
-ROOT = Path(__file__).parent.parent
 
 
 def page(name):
@@ -22,7 +20,9 @@ def python_in(name):
     return "\n".join(re.findall(r"```python\n(.*?)```", page(name), re.DOTALL))
 
 
-def test_the_reference_lists_every_key_with_its_default():
+def test_the_reference_and_flowers_defaults_are_as_the_keys_say():
+    for path, text in reference.updated(ROOT).items():
+        assert path.read_text() == text, "run `make reference`"
     rows = re.findall(r"^\| `([\w-]+)` \| `(.*?)` \|", page("configuration.md"), re.MULTILINE)
     assert tomllib.loads("\n".join(f"{key} = {value}" for key, value in rows)) == DEFAULTS
 
@@ -33,11 +33,11 @@ def test_every_method_and_metric_is_described(run):
     assert not [key for key in keys if f"`{key}`" not in page("runs.md")]
 
 
-def test_the_penalty_and_a_strategy_work_in_someone_elses_app(model_folder, monkeypatch, capsys):
+def test_the_penalty_and_a_strategy_work_in_someone_elses_app(model_folder, capsys):
     code = python_in("python.md").replace(DEFAULTS["model"], model_folder("bert"))
     exec(code, names := {})
-    monkeypatch.setattr(grids, "app", names["client"])
-    names["server"](grids.InProcessGrid(), Context(1, 1, {}, RecordDict(), {}))
+    grid = federation.Grid({2: lambda message: names["client"](message, federation.context())})
+    names["server"](grid, federation.context())
     assert 0.9 < float(capsys.readouterr().out.split()[-1]) <= 1
 
 
@@ -47,6 +47,10 @@ def test_a_method_from_outside_the_package(run, tmp_path, monkeypatch):
     first = run(strategy="long_step:LongStep", num_clients=1).metrics()[1]
     assert first["aggregation_error"] == pytest.approx(0.5, rel=1e-3)  # it oversteps by half
     assert first["penalty_gradient_share"] > 0
+    keys = {"strategy": "long_step:Smoothed", "strategy_options": "gamma=0.5"}
+    whole = run(name="whole", num_server_rounds=3, **keys)
+    run(name="parts", **keys)
+    assert run(name="parts", num_server_rounds=3, resume=True, **keys).metrics() == whole.metrics()
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 import torch
 
-from subspace_fl import diagnostics, lowrank
+from subspace_fl import lowrank
 from subspace_fl.lowrank import Factors, difference, squared_norm, svd, weighted_sum
+from subspace_fl.server import diagnostics
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,35 +1,45 @@
 """What a comparison consists of, from a TOML file and flags."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from subspace_fl import paths
-from subspace_fl.config import Config, items, parse, read_toml, split_assignment
-from subspace_fl.errors import UserError, suggest
+from subspace_fl.common.errors import UserError, suggest
+from subspace_fl.config.keys import Policy
+from subspace_fl.config.run_config import (
+    KEYS,
+    Config,
+    checked,
+    items,
+    keys_that,
+    parse,
+    read_toml,
+    split_assignment,
+    with_absolute_paths,
+)
+from subspace_fl.report.comparison import YARDSTICKS, describe
 from subspace_fl.runs.folder import read_config
-from subspace_fl.strategies import strategy_names
+from subspace_fl.strategies import options_of, strategy_names
 
-YARDSTICKS = ("centralized", "local-only")
 FILE_KEYS = ("strategies", "seeds", "baseline", "extends", "config", "sweep", "vary", "variants")
-OWN_KEYS = ("seed", "output-dir", "resume", "only-client")
 VALIDATION_FRACTION = 0.1
-# Runs that differ in these are scored on different validation rows, so they cannot be ranked.
-NOT_TUNABLE = ("data", "eval-data", "validation-fraction", "eval-fraction", "task", "strategy")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Contender:
     """A row of the table."""
 
     name: str  # of the method, yardstick or variant
     varied: dict[str, Any]
     config: Config
-    yardstick: str = ""
+    yardstick: str
+    candidates: list[dict[str, Any]]  # those of the sweep's combinations that differ for its method
 
     @property
     def label(self) -> str:
@@ -38,19 +48,15 @@ class Entry:
 
 @dataclass(frozen=True)
 class Plan:
-    entries: list[Entry]
+    contenders: list[Contender]
     seeds: list[int]
     candidates: list[dict[str, Any]]  # the sweep's combinations; one empty one if there is none
     baseline: str
 
     def digest(self) -> str:
         """The same for the same shared settings, so that more methods or seeds join the folder."""
-        shared = self.entries[0].config.replace(strategy="fedavg", output_dir="")
+        shared = self.contenders[0].config.replace(strategy="fedavg", output_dir="")
         return hashlib.sha256(shared.to_toml().encode()).hexdigest()[:8]
-
-
-def describe(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 def slug(text: str) -> str:
@@ -89,8 +95,9 @@ def load_plan(
     )
     flags = dict(map(split_assignment, assignments))
     swept, varied = _axes(written.get("sweep", {}), sweep), _axes(written.get("vary", {}), vary)
+    untunable = (*keys_that(Policy.UNTUNABLE), *varied)
     for key in (*flags, *swept, *varied):
-        if key in (*OWN_KEYS, "strategy") or (key in swept and key in (*NOT_TUNABLE, *varied)):
+        if key in keys_that(Policy.COMPARE) or (key in swept and key in untunable):
             raise UserError(
                 f"compare cannot set or tune {key} this way; see subspace-fl compare --help."
             )
@@ -104,26 +111,19 @@ def load_plan(
     rows = {name: {"strategy": name} for name in names} | variants
     if strategies:
         rows = {name: rows[name] for name in names}
-    entries = []
+    drafts = []
     for values in _combinations(varied):
         # Varying `extends` compares whole config files, such as one for each model.
         preset = extended({"extends": values["extends"]}) if "extends" in values else {}
         keys = {key: value for key, value in values.items() if key != "extends"}
+        shown = {"config": Path(values["extends"]).stem} if preset else {}
         for name, own in rows.items():
-            merged = (
-                {"validation-fraction": VALIDATION_FRACTION} | preset | shared | own | flags | keys
-            )
-            yardstick = str(merged["strategy"]) if merged.get("strategy") in YARDSTICKS else ""
-            config = parse(merged | ({"strategy": "fedavg"} if yardstick else {}))
-            shown = {"config": Path(values["extends"]).stem} if preset else {}
-            shown |= {key: config.as_dict()[key] for key in keys}
-            entries.append(Entry(name, shown, paths.resolve(config, Path.cwd()), yardstick))
-
-    candidates = [
-        {key: parse(entries[0].config.given() | values).as_dict()[key] for key in values}
-        for values in _combinations(swept)
-    ]
-    if swept and not all(entry.config.validation_fraction for entry in entries):
+            layers = {"validation-fraction": VALIDATION_FRACTION}, preset, shared, own, flags, keys
+            merged = {key: value for layer in layers for key, value in _spread(layer).items()}
+            drafts.append((name, shown | _as_read(keys), merged))
+    candidates = [_as_read(_spread(values)) for values in _combinations(swept)]
+    contenders = _contenders(drafts, candidates)
+    if swept and not all(contender.config.datasets.validation_fraction for contender in contenders):
         raise UserError(
             "A sweep is decided on validation rows, so validation-fraction cannot be 0."
         )
@@ -133,10 +133,64 @@ def load_plan(
     if baseline not in rows:
         raise UserError(f"The baseline {baseline!r} is not compared. {suggest(baseline, rows)}")
     chosen = items(seeds) or _as_list(written.get("seeds", [42, 43, 44]))
-    numbers = list(dict.fromkeys(parse({"seed": seed}).seed for seed in chosen))
-    if not numbers or len({entry.label for entry in entries}) < len(entries):
+    numbers = list(dict.fromkeys(parse({"seed": seed}).basics.seed for seed in chosen))
+    if not numbers or len({contender.label for contender in contenders}) < len(contenders):
         raise UserError("A comparison needs at least one seed, and no value may stand twice.")
-    return Plan(entries, numbers, candidates, baseline)
+    return Plan(contenders, numbers, candidates, baseline)
+
+
+def with_keys(config: Config, keys: Mapping[str, Any]) -> Config:
+    """In a comparison, a method's own options stand among the config keys."""
+    options = dict(map(split_assignment, config.method.strategy_options))
+    options |= {key: value for key, value in keys.items() if key not in KEYS}
+    joined = {"strategy-options": dict(sorted(options.items()))} if options else {}
+    return config.replace(**{key: value for key, value in keys.items() if key in KEYS} | joined)
+
+
+def _contenders(
+    drafts: list[tuple[str, dict[str, Any], dict[str, Any]]], candidates: list[dict[str, Any]]
+) -> list[Contender]:
+    """From each row's name, varied values and keys. An option goes to the methods that have it."""
+    named = {key for *_, keys in drafts for key in (*keys, *candidates[0])} - KEYS.keys()
+    contenders, unclaimed = [], set(named)
+    for name, varied, keys in drafts:
+        yardstick = str(keys["strategy"]) if keys.get("strategy") in YARDSTICKS else ""
+        keys |= {"strategy": "fedavg"} if yardstick else {}
+        config = parse({key: value for key, value in keys.items() if key in KEYS})
+        options = named & options_of(config.method.strategy).keys() if named else set()
+        unclaimed -= options
+        config = with_keys(config, {key: keys[key] for key in options & keys.keys()})
+        own = [
+            {k: v for k, v in found.items() if k in KEYS or k in options} for found in candidates
+        ]
+        for values in own:
+            with_keys(config, values)  # a wrong one is reported before any run
+        own = list({describe(values): values for values in own}.values())
+        contenders.append(
+            Contender(name, varied, with_absolute_paths(config, Path.cwd()), yardstick, own)
+        )
+    parse(dict.fromkeys(unclaimed))  # names them as unknown
+    return contenders
+
+
+def _spread(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """With each of `strategy-options` as a key of its own."""
+    rest = dict(keys)
+    joined = parse({"strategy-options": rest.pop("strategy-options", "")})
+    return dict(map(split_assignment, joined.method.strategy_options)) | rest
+
+
+def _as_read(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """So that "1e-3" on the command line and 0.001 in a file name the same run."""
+    found = {}
+    for key, value in keys.items():
+        if key in KEYS:
+            value = checked(key, value)
+        elif isinstance(value, str):
+            with suppress(ValueError):
+                value = json.loads(value)
+        found[key] = value
+    return found
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -15,34 +15,43 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from subspace_fl import warm_start
-from subspace_fl.compare import table
-from subspace_fl.compare.plan import Entry, Plan, describe, slug
-from subspace_fl.compare.results import MANIFEST, Comparison, read_curve, validation_rank
+from subspace_fl import experiment
+from subspace_fl.common import files
+from subspace_fl.common.console import log
+from subspace_fl.common.errors import UserError
+from subspace_fl.compare.plan import Contender, Plan, slug, with_keys
 from subspace_fl.compare.yardsticks import runs_for
-from subspace_fl.config import Config
-from subspace_fl.console import log
-from subspace_fl.errors import UserError
-from subspace_fl.experiment import log_clients, log_data, prepare
-from subspace_fl.report import write_report
-from subspace_fl.runs import files
-from subspace_fl.runs.formats import FORMAT, History
+from subspace_fl.config.formats import FORMAT, History
+from subspace_fl.config.run_config import Config
+from subspace_fl.experiment import summary
+from subspace_fl.model.lora import ModelSlot
+from subspace_fl.report import table, write_report
+from subspace_fl.report.comparison import (
+    MANIFEST,
+    Comparison,
+    describe,
+    read_curve,
+    validation_rank,
+)
+from subspace_fl.server import warm_start
 from subspace_fl.server_app import run_in_process
+
+_WORKERS_SLOT = ModelSlot()  # used only in a worker process, which serves one comparison
 
 
 @dataclass(frozen=True)
 class Job:
-    entry: Entry
+    contender: Contender
     candidate: dict[str, Any]
     seed: int
 
     @property
     def folder(self) -> str:
         tuned = f"+{slug(describe(self.candidate))}" if self.candidate else ""
-        return f"{slug(self.entry.label)}/seed-{self.seed}{tuned}"
+        return f"{slug(self.contender.label)}/seed-{self.seed}{tuned}"
 
     def config(self) -> Config:
-        return self.entry.config.replace(seed=self.seed, **self.candidate)
+        return with_keys(self.contender.config, {"seed": self.seed, **self.candidate})
 
 
 def run_comparison(plan: Plan, folder: Path, workers: int = 0) -> None:
@@ -52,10 +61,10 @@ def run_comparison(plan: Plan, folder: Path, workers: int = 0) -> None:
             f"{folder} is not empty and holds no comparison. Choose another --output-dir."
         )
     log.info("%-10s %s", "folder", folder)
-    first = warm_start.adopt_settings(plan.entries[0].config.replace(seed=plan.seeds[0]))
-    experiment = prepare(first, _history(first, folder))
-    log_data(experiment)
-    log_clients(experiment)
+    first = warm_start.adopt_settings(plan.contenders[0].config.replace(seed=plan.seeds[0]))
+    recipe, data = experiment.prepare(first, _history(first, folder))
+    summary.log_data(recipe, data)
+    summary.log_clients(recipe, data)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", blocking=False):
@@ -72,16 +81,19 @@ def _run_jobs(plan: Plan, folder: Path, workers: int) -> dict[str, str]:
     failures: dict[str, str] = {}
     run_format = _run_format(folder)
     trials = [
-        [Job(entry, values, plan.seeds[0]) for values in plan.candidates] for entry in plan.entries
+        [Job(contender, values, plan.seeds[0]) for values in contender.candidates]
+        for contender in plan.contenders
     ]
 
     def write_manifest(winners: Sequence[Job]) -> None:
         rows = [
             {
-                "name": job.entry.name,
-                "varied": job.entry.varied,
+                "name": job.contender.name,
+                "varied": job.contender.varied,
                 "tuned": job.candidate,
-                "runs": {seed: Job(job.entry, job.candidate, seed).folder for seed in plan.seeds},
+                "runs": {
+                    seed: Job(job.contender, job.candidate, seed).folder for seed in plan.seeds
+                },
             }
             for job in winners
         ]
@@ -102,22 +114,26 @@ def _run_jobs(plan: Plan, folder: Path, workers: int) -> dict[str, str]:
         failures |= pool.run([job for jobs in trials for job in jobs], folder)
         winners = [best(jobs) for jobs in trials]
         write_manifest(winners)
-        rest = [Job(job.entry, job.candidate, seed) for seed in plan.seeds[1:] for job in winners]
+        rest = [
+            Job(job.contender, job.candidate, seed) for seed in plan.seeds[1:] for job in winners
+        ]
         failures |= pool.run(rest, folder)
     write_manifest(winners)
     return failures
 
 
-def _carry_out(job: Job, folder: Path, device: str = "") -> str:
+def _carry_out(job: Job, folder: Path, slot: ModelSlot | None = None, device: str = "") -> str:
     """Run a job, or what is left of it. Returns why it failed, or nothing."""
     try:
         with _quiet():
             history = _history(job.config(), folder)
-            for part, config in runs_for(job.entry.yardstick, job.config(), history).items():
+            for part, config in runs_for(job.contender.yardstick, job.config(), history).items():
                 config = config.replace(output_dir=str(folder / job.folder / part), resume=True)
-                if device and config.device == "auto":
+                if device and config.machine.device == "auto":
                     config = config.replace(device=device)
-                run_in_process(config, report=False, new_format=history.format)
+                run_in_process(
+                    config, report=False, slot=slot or _WORKERS_SLOT, new_format=history.format
+                )
     except Exception as error:
         log.debug("The run failed.", exc_info=True)
         return str(error) if isinstance(error, UserError) else repr(error)
@@ -132,7 +148,7 @@ def _run_format(folder: Path) -> int:
 
 def _history(config: Config, folder: Path) -> History:
     older = History(_run_format(folder))
-    return older if older.legacy else warm_start.history(config)
+    return older if older.legacy else warm_start.history(config.lora.init_adapter)
 
 
 @contextmanager
@@ -149,7 +165,7 @@ class _Pool:
     """Workers that each keep their model loaded and their own GPU. One worker is this process."""
 
     def __init__(self, workers: int) -> None:
-        self._workers = workers
+        self._workers, self._slot = workers, ModelSlot()
         self._idle: SimpleQueue[int] = SimpleQueue()
         self._processes: dict[int, ProcessPoolExecutor] = {}
         for worker in range(workers):
@@ -166,7 +182,7 @@ class _Pool:
         failures = {}
         with ThreadPoolExecutor(self._workers) as threads:
             if self._workers == 1:
-                errors: Iterator[str] = (_carry_out(job, folder) for job in jobs)
+                errors: Iterator[str] = (_carry_out(job, folder, self._slot) for job in jobs)
             else:
                 errors = threads.map(lambda job: self._in_worker(job, folder), jobs)
             for number, (job, error) in enumerate(zip(jobs, errors, strict=True), 1):
@@ -192,7 +208,7 @@ class _Pool:
             self._processes[worker] = ProcessPoolExecutor(1, spawn, _start_worker, (threads,))
         try:
             device = f"cuda:{worker % gpus}" if gpus else ""
-            return self._processes[worker].submit(_carry_out, job, folder, device).result()
+            return self._processes[worker].submit(_carry_out, job, folder, None, device).result()
         except BrokenExecutor:
             del self._processes[worker]
             return "its process died, perhaps killed for lack of memory"

@@ -3,21 +3,20 @@
 import math
 from collections import Counter
 
-from subspace_fl.config import Config
+from subspace_fl.config.formats import History
+from subspace_fl.config.run_config import Config
 from subspace_fl.experiment import prepare
-from subspace_fl.runs.formats import History
-from subspace_fl.strategies.fedavg import FedAvg
+from subspace_fl.server.steps import sample
 
 
 def runs_for(yardstick: str, config: Config, history: History) -> dict[str, Config]:
     """The runs that make up a result, by the name of their folder within its folder."""
     if not yardstick:
         return {"": config}
-    data, sampler = prepare(config, history).data, config.build(FedAvg)
-    rounds = range(1, config.num_server_rounds + 1)
-    turns = Counter(
-        client for number in rounds for client in sampler.sample(data.client_names, number)
-    )
+    data, rules = prepare(config, history)[1], config.rules
+    rounds = range(1, rules.num_server_rounds + 1)
+    asked = (sample(data.client_names, rules, config.basics.seed, number) for number in rounds)
+    turns = Counter(client for chosen in asked for client in chosen)
     alone = config.replace(min_replies=0, client_ranks="", evaluation="central")
     if yardstick == "local-only":
         # Each client trains as often as it would have been asked to, and is scored like the rest.
@@ -27,7 +26,10 @@ def runs_for(yardstick: str, config: Config, history: History) -> dict[str, Conf
             )
             for client in data.client_names
         }
-    sizes = [min(size, config.max_local_examples or size) for size in data.client_sizes().tolist()]
+    sizes = [
+        min(size, config.schedule.max_local_examples or size)
+        for size in data.client_sizes().tolist()
+    ]
     per_round = math.ceil(
         sum(sizes[client] * count for client, count in turns.items()) / max(1, len(rounds))
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
-from subspace_fl.errors import DataError, WholeFileError
+from subspace_fl.common.errors import DataError, WholeFileError
 
 MAX_LINE_CHARACTERS = 2**24
 

@@ -3,30 +3,28 @@
 import hashlib
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from subspace_fl.cache import cached
-from subspace_fl.config import Config, items
+from subspace_fl.common.cache import cached
+from subspace_fl.common.errors import DataError, UserError, listing
+from subspace_fl.config.formats import History
+from subspace_fl.config.keys import Datasets, Partitioning, Reading
 from subspace_fl.data import holdout, split
-from subspace_fl.data.sources import Source, find_sources
+from subspace_fl.data.reader import Reader
+from subspace_fl.data.sources import Source, find_sources, training_sources
 from subspace_fl.data.store import Rows, Store, open_store
-from subspace_fl.errors import DataError, UserError, listing
-from subspace_fl.runs.formats import History
 from subspace_fl.tasks.base import Task
 
 
-def training_sources(config: Config) -> list[Source]:
-    return find_sources(config.data, config.data_config, config.data_split)
-
-
-def evaluation_sources(config: Config) -> list[Source]:
+def evaluation_sources(datasets: Datasets) -> list[Source]:
     """Empty if the evaluation rows are to be cut from the training data."""
-    if not config.eval_data and not config.eval_split:
+    if not datasets.eval_data and not datasets.eval_split:
         return []
-    location, name = config.eval_data or config.data, config.eval_split or "validation"
-    sources = find_sources(location, config.data_config, name)
-    if location == config.data and config.eval_split and not sources[0].has_splits:
+    location, name = datasets.eval_data or datasets.data, datasets.eval_split or "validation"
+    sources = find_sources(location, datasets.data_config, name)
+    if location == datasets.data and datasets.eval_split and not sources[0].has_splits:
         raise DataError(
             f"eval-split is {name!r}, but {location} has no splits. Set eval-data, or leave both "
             "unset to hold out a part."
@@ -35,35 +33,50 @@ def evaluation_sources(config: Config) -> list[Source]:
 
 
 class FederatedData:
-    def __init__(self, config: Config, task: Task, history: History) -> None:
-        self._config = config
-        sources, legacy = training_sources(config), history.legacy
-        eval_sources = evaluation_sources(config)
-        self.store = open_store(sources, config, task, grouped=True, legacy=legacy)
-        self.labels = items(config.labels) or self.store.found_labels()
-        if config.task == "classification" and len(self.labels) < 2:
-            raise DataError(f"Classification needs two labels or more, not only {self.labels}.")
-        self.rows = self.store.rows(self.labels)
+    def __init__(
+        self,
+        datasets: Datasets,
+        reading: Reading,
+        partitioning: Partitioning,
+        task: Task,
+        history: History,
+        *,
+        seed: int,
+        scored_by_clients: bool,
+    ) -> None:
+        self._datasets, self._partitioning, self._seed = datasets, partitioning, seed
+        self._natural = partitioning.partitioner in ("natural", "files")  # groups are the clients
+        self._score_own_rows = scored_by_clients and self._natural
 
-        self.partitioner = config.partitioner
+        def store(sources: list[Source], *, grouped: bool) -> Store:
+            own = Reader(task.name, reading, group_column=partitioning.partition_by * grouped)
+            by_file = grouped and partitioning.partitioner == "files"
+            return open_store(sources, own, task, by_file=by_file, legacy=history.legacy)
+
+        eval_sources = evaluation_sources(datasets)
+        self.store = store(training_sources(datasets), grouped=True)
+        self.labels = list(reading.labels) or self.store.found_labels()
+        if task.has_classes and len(self.labels) < 2:
+            raise DataError(f"The task needs two labels or more, not only {self.labels}.")
+        self.rows = self.store.rows(self.labels)
+        self.eval_store = (
+            store(eval_sources, grouped=self._score_own_rows) if eval_sources else None
+        )
+
+        self.partitioner = partitioning.partitioner
         if self.partitioner == "auto":
             self.partitioner = "dirichlet" if any(self.store.group_names) else "iid"
-        self._natural = self.partitioner in ("natural", "files")  # then the groups are the clients
-
-        self.eval_store: Store | None = None
-        if eval_sources:
-            grouped = config.evaluation == "federated" and self._natural
-            self.eval_store = open_store(eval_sources, config, task, grouped=grouped, legacy=legacy)
-        if legacy:
-            sides = holdout.by_seed(config, self.store, self.eval_store)
+        if history.legacy:
+            sides = holdout.by_seed(datasets, self.store, self.eval_store, seed)
         else:
-            sides = holdout.by_hash(config, self.store, self.eval_store, history.trained_rows)
+            sides = holdout.by_hash(datasets, self.store, self.eval_store, history.trained_rows)
         self.notes, self.inherited = sides.notes, history.trained_rows
         self.evaluation = (self.eval_store or self.store).rows(self.labels)[sides.evaluation]
         self.validation = self.rows[sides.validation]
-        chosen = split.at_most(sides.train, config.max_train_rows, config.seed, "train")
-        self.training = self.rows[chosen]
-        self.train_groups = self.store.groups[chosen]
+        self.training = self.rows[
+            split.at_most(sides.train, datasets.max_train_rows, seed, "train")
+        ]
+        self.train_groups = self.store.groups[self.training.indices]
 
     @property
     def stores(self) -> dict[str, Store]:
@@ -76,10 +89,14 @@ class FederatedData:
 
     @cached_property
     def client_names(self) -> dict[int, str]:
-        names, only = self._clients[1], self._config.only_client
+        names, only = self._clients[1], self._partitioning.only_client
         if only >= len(names):
             raise UserError(f"only-client is {only}, but clients go up to {len(names) - 1}.")
         return {only: names[only]} if only >= 0 else dict(enumerate(names))
+
+    def client_ranks(self) -> dict[int, int]:
+        ranks = self._partitioning.client_ranks
+        return {client: int(ranks[client % len(ranks)]) for client in self.client_names if ranks}
 
     def training_rows(self, client: int) -> Rows:
         return self.training[self.owners == client]
@@ -101,6 +118,13 @@ class FederatedData:
         np.add.at(counts, (self.owners, kinds), 1)
         return names, counts
 
+    def describe_split(self) -> dict[str, Any]:
+        """How many rows of each group each client has, for the report."""
+        groups, counts = self.label_mix()
+        counts = counts[list(self.client_names)]
+        filled = np.column_stack([*counts.nonzero(), counts[counts.nonzero()]]).tolist()
+        return {"clients": list(self.client_names.values()), "groups": groups, "counts": filled}
+
     def clients_without_rows(self) -> list[str]:
         """Files or `partition-by` values of which no row is left to train on."""
         names = self.store.group_names if self._natural else []
@@ -110,7 +134,7 @@ class FederatedData:
 
     def count_strays(self) -> int:
         """How many evaluation rows belong to no client, where clients should have their own."""
-        if not self._natural or self._config.evaluation != "federated":
+        if not self._score_own_rows:
             return 0
         return int(np.isin(self._evaluation_groups, self.train_groups, invert=True).sum())
 
@@ -132,7 +156,7 @@ class FederatedData:
 
     @cached_property
     def _evaluation_owners(self) -> np.ndarray:
-        groups, seed = self._evaluation_groups, self._config.seed
+        groups, seed = self._evaluation_groups, self._seed
         return split.deal_like(groups, self.train_groups, self.owners, seed)
 
     @cached_property
@@ -140,26 +164,28 @@ class FederatedData:
         if not len(self.training):
             raise DataError("No row is left to train on. Add rows, or set eval-data.")
         owners, names = self._partition()
-        return (np.zeros_like(owners), ["all"]) if self._config.pooled else (owners, names)
+        return (np.zeros_like(owners), ["all"]) if self._partitioning.pooled else (owners, names)
 
     def _partition(self) -> tuple[np.ndarray, list[str]]:
-        config, group_names = self._config, self.store.group_names
+        wanted, group_names = self._partitioning, self.store.group_names
         if self._natural:
             present, owners = np.unique(self.train_groups, return_inverse=True)
             names = _site_names(group_names) if self.partitioner == "files" else group_names
             return owners, [names[group] for group in present]
         if self.partitioner == "dirichlet" and not any(group_names):
             raise UserError("partitioner='dirichlet' needs partition-by, the column to skew by.")
-        beta = config.dirichlet_beta if self.partitioner == "dirichlet" else None
-        settings = config.num_clients, beta, config.min_client_rows, config.seed
+        beta = wanted.dirichlet_beta if self.partitioner == "dirichlet" else None
+        settings = wanted.num_clients, beta, wanted.min_client_rows, self._seed
 
         def draw(folder: Path) -> None:
             np.save(folder / "owners.npy", split.draw_owners(self.train_groups, *settings))
 
         # Cached, so that a simulation's workers need not import flwr-datasets and draw again.
         groups = hashlib.sha256(self.train_groups).hexdigest()
-        owners = cached((config.data, settings), groups, draw, lambda f: np.load(f / "owners.npy"))
-        return owners, list(map(str, range(config.num_clients)))
+        owners = cached(
+            (self._datasets.data, settings), groups, draw, lambda f: np.load(f / "owners.npy")
+        )
+        return owners, list(map(str, range(wanted.num_clients)))
 
 
 def _site_names(files: list[str]) -> list[str]:

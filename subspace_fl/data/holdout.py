@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from subspace_fl.config import Config
+from subspace_fl.common.errors import DataError
+from subspace_fl.config.keys import Datasets
 from subspace_fl.data import split
 from subspace_fl.data.store import Store
-from subspace_fl.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Sides:
     notes: list[str] = field(default_factory=list)  # on rows that are on no side
 
 
-def by_hash(config: Config, store: Store, eval_store: Store | None, trained: np.ndarray) -> Sides:
+def by_hash(wanted: Datasets, store: Store, eval_store: Store | None, trained: np.ndarray) -> Sides:
     """`trained` has the hashes of rows that the starting adapter has trained on."""
     hashes, notes = store.hashes, []
     unseen = ~np.isin(hashes, trained)
@@ -36,11 +36,11 @@ def by_hash(config: Config, store: Store, eval_store: Store | None, trained: np.
         evaluation = np.flatnonzero(~np.isin(eval_store.hashes, trained))
         known = len(eval_store.hashes) - len(evaluation)
         # The same rows for every seed, so that seeds differ only in their training.
-        evaluation = split.at_most(evaluation, config.max_eval_rows, "eval")
+        evaluation = split.at_most(evaluation, wanted.max_eval_rows, "eval")
     else:
-        drawn = split.is_held_out(hashes, config.eval_fraction)
+        drawn = split.is_held_out(hashes, wanted.eval_fraction)
         held, known = drawn & unseen, (drawn & ~unseen).sum()
-        limit = config.max_eval_rows or split.MAX_SCORED_ROWS
+        limit = wanted.max_eval_rows or split.MAX_SCORED_ROWS
         evaluation = split.lowest(np.flatnonzero(held), hashes, limit)
         if held.sum() > limit:
             notes.append(
@@ -49,24 +49,24 @@ def by_hash(config: Config, store: Store, eval_store: Store | None, trained: np.
             )
     if known:
         notes.append(f"{known:,} rows are not scored, because init-adapter has trained on them")
-    validating = split.is_held_out(hashes, config.validation_fraction, draw=1) & unseen & ~held
+    validating = split.is_held_out(hashes, wanted.validation_fraction, draw=1) & unseen & ~held
     validation = split.lowest(np.flatnonzero(validating), hashes, split.MAX_SCORED_ROWS)
     return Sides(np.flatnonzero(~held & ~validating), validation, evaluation, notes)
 
 
-def by_seed(config: Config, store: Store, eval_store: Store | None) -> Sides:
+def by_seed(wanted: Datasets, store: Store, eval_store: Store | None, seed: int) -> Sides:
     """The sides of a run of format 1 or 2, which goes on with the rows that it began with."""
-    train, groups, seed = np.arange(len(store.groups)), store.groups, config.seed
+    train, groups = np.arange(len(store.groups)), store.groups
     if eval_store:
         evaluation = np.arange(len(eval_store.groups))
     else:
-        evaluation = split.hold_out_by_seed(train, groups, config.eval_fraction, seed, "held out")
+        evaluation = split.hold_out_by_seed(train, groups, wanted.eval_fraction, seed, "held out")
         train = np.setdiff1d(train, evaluation)
     validation = train[:0]
-    if share := config.validation_fraction:
+    if share := wanted.validation_fraction:
         validation = split.hold_out_by_seed(train, groups, share, seed, "validation")
     train = np.setdiff1d(train, validation)
-    evaluation = split.at_most(evaluation, config.max_eval_rows, "eval")
+    evaluation = split.at_most(evaluation, wanted.max_eval_rows, "eval")
     leaked = np.isin((eval_store or store).hashes[evaluation], store.hashes[train]).sum()
     note = (
         f"this run keeps its older split, in which {leaked:,} scored rows have copies in training"

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from subspace_fl.batching import in_batches
+from subspace_fl.common.batching import in_batches
+from subspace_fl.common.errors import DataError, WholeFileError
 from subspace_fl.data.chunks import Chunk, is_blank, lines_of
 from subspace_fl.data.tables import BYTE_ORDER_MARK
-from subspace_fl.errors import DataError, WholeFileError
 
 ADVICE = "Give one object on each line, or one list of objects"
 

@@ -5,15 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from subspace_fl.config import Config
+from subspace_fl.common.errors import DataError, WholeFileError
+from subspace_fl.config.keys import Datasets, Reading
 from subspace_fl.data.chunks import Chunk
-from subspace_fl.data.columns import Header, Parser, check_unrated, infer_task, parser_for
-from subspace_fl.data.sources import Source
-from subspace_fl.errors import DataError, WholeFileError
-from subspace_fl.rows import Row
+from subspace_fl.data.sources import Source, training_sources
+from subspace_fl.tasks import infer_task, task_class
+from subspace_fl.tasks.base import Parser
+from subspace_fl.tasks.base.columns import Header
+from subspace_fl.tasks.base.rows import Row
 
 
-class Entry(NamedTuple):
+class Numbered(NamedTuple):
     number: int
     row: Row
     group: str  # its value in the `partition-by` column
@@ -21,9 +23,10 @@ class Entry(NamedTuple):
 
 @dataclass
 class Reader:
-    config: Config
+    task: str  # or "auto"
+    reading: Reading
     labelled: bool = True
-    grouped: bool = False
+    group_column: str = ""
     skipped: int = 0
     first_skipped: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # what each was taken for
@@ -36,13 +39,15 @@ class Reader:
                 return self._interpret(Header(chunk.header))[0]
         raise DataError(f"{source.location} has no rows. {self.first_skipped}".strip())
 
-    def entries(self, source: Source) -> Iterator[list[Entry]]:
+    def entries(self, source: Source) -> Iterator[list[Numbered]]:
         for chunk in self._chunks(source):
             header = Header(chunk.header, chunk.classes)
             with _located(source):
                 _, parse = self._interpret(header)
-                group = header.find("partition-by", self.config.partition_by * self.grouped)
-                check_unrated(header, [r for r in chunk.rows.values() if isinstance(r, Sequence)])
+                group = header.find("partition-by", self.group_column)
+                whole = [row for row in chunk.rows.values() if isinstance(row, Sequence)]
+                for place, check in header.checks.items():
+                    check(header.names[place], [row[place] for row in whole if place < len(row)])
             self.columns |= {header.names[index]: key for index, key in sorted(header.used.items())}
             for name, names in chunk.classes.items():
                 if self.columns.get(name) == "label-column":
@@ -50,7 +55,7 @@ class Reader:
             entries = []
             for number, cells in chunk.rows.items():
                 try:
-                    entries.append(Entry(number, *_parse_whole(cells, header, parse, group)))
+                    entries.append(Numbered(number, *_parse_whole(cells, header, parse, group)))
                 except DataError as error:
                     self.reject(source, number, error)
             if entries:
@@ -61,13 +66,13 @@ class Reader:
         message = f"{source.location}, row {number}: {error}."
         if isinstance(error, WholeFileError):
             raise DataError(message) from None
-        if not self.config.skip_bad_rows:
+        if not self.reading.skip_bad_rows:
             raise DataError(f"{message} Mend it, or set skip-bad-rows=true.") from None
         self.skipped += 1
         self.first_skipped = self.first_skipped or message
 
     def _chunks(self, source: Source) -> Iterator[Chunk]:
-        for chunk in source.chunks(self._used_columns, self.config.encoding):
+        for chunk in source.chunks(self._used_columns, self.reading.encoding):
             if chunk.header:
                 yield chunk
                 continue
@@ -76,19 +81,21 @@ class Reader:
                 self.reject(source, number, error)
 
     def _interpret(self, header: Header) -> tuple[str, Parser]:
-        task: str = self.config.task
-        if task == "auto":
-            task = infer_task(header.names, self.config)
-        return task, parser_for(task, header, self.config, labelled=self.labelled)
+        task = infer_task(header.names, self.reading) if self.task == "auto" else self.task
+        return task, task_class(task).parser(header, self.reading, labelled=self.labelled)
 
     def _used_columns(self, names: Sequence[str]) -> list[int]:
         try:
             self._interpret(header := Header(names))
         except DataError:
             return []
-        group = Header.normalise(self.config.partition_by)
-        used = {*header.used, header.rating}
+        group = Header.normalise(self.group_column)
+        used = {*header.used, *header.checks}
         return [place for place, name in enumerate(header.normal) if place in used or name == group]
+
+
+def find_task(datasets: Datasets, reading: Reading) -> str:
+    return Reader("auto", reading).task_of(training_sources(datasets)[0])
 
 
 def _parse_whole(

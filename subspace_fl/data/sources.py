@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from subspace_fl.batching import BATCH_ROWS
-from subspace_fl.config import DEMO
+from subspace_fl.common.batching import BATCH_ROWS
+from subspace_fl.common.errors import DataError, WholeFileError, listing, suggest
+from subspace_fl.common.paths import DATA_SUFFIXES, is_hub_id
+from subspace_fl.config.keys import DEMO, Datasets
 from subspace_fl.data.chunks import Chunk, UsedColumns, is_blank
 from subspace_fl.data.json_files import read_json
 from subspace_fl.data.tables import read_table, read_workbook
-from subspace_fl.errors import DataError, WholeFileError, listing, suggest
-from subspace_fl.paths import DATA_SUFFIXES, is_hub_id
 
 DEMO_FILE = Path(__file__).with_name("demo.toml")
 
@@ -138,6 +138,10 @@ class Source:
             )
             yield Chunk(header, {n: cells for n, cells in rows if not is_blank(cells)}, classes)
             first += len(batch)
+
+
+def training_sources(datasets: Datasets) -> list[Source]:
+    return find_sources(datasets.data, datasets.data_config, datasets.data_split)
 
 
 def find_sources(location: str, subset: str = "", split: str = "train") -> list[Source]:

@@ -4,8 +4,8 @@ import warnings
 
 import numpy as np
 
-from subspace_fl.errors import UserError
-from subspace_fl.seeds import stream
+from subspace_fl.common.errors import UserError
+from subspace_fl.common.seeds import stream
 
 MAX_SCORED_ROWS = 2000
 # The Dirichlet partitioner needs over 200 bytes a row. Further rows follow a sample of this size.

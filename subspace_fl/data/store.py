@@ -13,14 +13,13 @@ from typing import Any, overload
 
 import numpy as np
 
-from subspace_fl import classes
-from subspace_fl.cache import cached
-from subspace_fl.config import Config
-from subspace_fl.data.reader import Entry, Reader
+from subspace_fl.common.cache import cached
+from subspace_fl.common.errors import DataError, suggest
+from subspace_fl.data.reader import Numbered, Reader
 from subspace_fl.data.sources import Source
-from subspace_fl.errors import DataError, suggest
-from subspace_fl.rows import LabelledText, input_hash
-from subspace_fl.tasks.base import Example, Task
+from subspace_fl.model.forward import Example
+from subspace_fl.tasks.base import Task, classes
+from subspace_fl.tasks.base.rows import input_hash
 
 
 @dataclass(frozen=True)
@@ -96,37 +95,39 @@ class Store:
 
 
 def open_store(
-    sources: Sequence[Source], config: Config, task: Task, *, grouped: bool, legacy: bool = False
+    sources: Sequence[Source],
+    reader: Reader,
+    task: Task,
+    *,
+    by_file: bool = False,
+    legacy: bool = False,
 ) -> Store:
     """With `legacy`, the digest and the groups are those of a run of format 1 or 2."""
     content = [source.digest() for source in sources]
     recorded = [source.format_2_digest() for source in sources] if legacy else content
     digest = hashlib.sha256("".join(recorded).encode()).hexdigest()
-    reading = {key: value for key, value in config.as_dict().items() if key.endswith("-column")}
-    subject = (
-        (sources, reading, config.encoding, config.answer_format, config.skip_bad_rows, legacy),
-        grouped and (config.partition_by, config.partitioner == "files"),
-        (config.task, config.model, task.max_length),
-    )
-    reader = Reader(config, grouped=grouped)
-    build = partial(_write, sources=sources, reader=reader, task=task, legacy=legacy)
+    reading = reader.task, replace(reader.reading, labels=()), reader.group_column, by_file, legacy
+    subject = sources, reading, task.tokenizer.name_or_path, task.max_length
+
+    def build(folder: Path) -> None:
+        _write(folder, sources, reader, task, by_file, legacy)
+
     return cached(subject, (content, task.digest()), build, partial(Store, digest=digest))
 
 
 def _write(
-    folder: Path, sources: Sequence[Source], reader: Reader, task: Task, legacy: bool
+    folder: Path, sources: Sequence[Source], reader: Reader, task: Task, by_file: bool, legacy: bool
 ) -> None:
     offsets, targets, groups, hashes = array("q", [0]), array("i"), array("i"), array("Q")
     label_codes: dict[str, int] = {}
     first_seen: dict[str, str] = {}
     group_codes: dict[str, int] = {}
     truncated = 0
-    by_file = reader.grouped and reader.config.partitioner == "files"
     with (folder / "tokens.bin").open("wb") as file:
         for source in sources:
             for (number, row, group), example in encode(source, reader, task):
                 target = example.target
-                if isinstance(row, LabelledText):
+                if row.label:
                     target = label_codes.setdefault(row.label.casefold(), len(label_codes))
                     if target == len(first_seen):
                         first_seen[row.label] = f"{source.location}, row {number}"
@@ -164,7 +165,7 @@ def _write(
     (folder / "about.json").write_text(json.dumps(about), "utf-8")
 
 
-def encode(source: Source, reader: Reader, task: Task) -> Iterator[tuple[Entry, Example]]:
+def encode(source: Source, reader: Reader, task: Task) -> Iterator[tuple[Numbered, Example]]:
     for entries in reader.entries(source):
         try:
             encoded = task.encode([entry.row for entry in entries])

@@ -7,9 +7,9 @@ from contextlib import closing
 from itertools import islice
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
-from subspace_fl.batching import in_batches
+from subspace_fl.common.batching import in_batches
+from subspace_fl.common.errors import DataError, WholeFileError, listing
 from subspace_fl.data.chunks import MAX_LINE_CHARACTERS, Chunk, UsedColumns, is_blank, lines_of
-from subspace_fl.errors import DataError, WholeFileError, listing
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_LINES = 30

@@ -6,21 +6,24 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from subspace_fl import __version__, classes, paths
-from subspace_fl.config import DEFAULTS, Config
-from subspace_fl.console import log
+from subspace_fl import __version__
+from subspace_fl.common import paths
+from subspace_fl.common.console import log
+from subspace_fl.common.errors import UserError
+from subspace_fl.config.keys import Policy, Reading
+from subspace_fl.config.run_config import DEFAULTS, Config, key_name, keys_that
 from subspace_fl.data.reader import Reader
-from subspace_fl.data.sources import find_sources
+from subspace_fl.data.sources import training_sources
 from subspace_fl.deploy.kit import write_kit
-from subspace_fl.errors import UserError
-from subspace_fl.flower import launcher
-from subspace_fl.flower.launcher import Service
-from subspace_fl.rows import LabelledText, Question, Row
+from subspace_fl.tasks.base import classes
+from subspace_fl.transport import launcher
+from subspace_fl.transport.launcher import Service
 
 NODES = ("north", "south", "west")
 
@@ -87,11 +90,11 @@ def rehearse(config: Config) -> None:
         keys = {"num-server-rounds": 3} | _deal_rows(config, data_files) | {"min-nodes": len(NODES)}
         log.info("Starting the SuperLink, its proxy and the nodes %s.", ", ".join(NODES))
         federation = LocalFederation(folder, services, NODES)
-        own = [f"model={config.model}"] * Path(config.model).is_absolute()
+        own = [f"model={config.basics.model}"] * Path(config.basics.model).is_absolute()
         threads = str(max(1, (os.cpu_count() or 1) // len(NODES)))
         for name, file in zip(NODES, data_files, strict=True):
             federation.start_node(
-                name, file, f"device={config.device}", *own, OMP_NUM_THREADS=threads
+                name, file, f"device={config.machine.device}", *own, OMP_NUM_THREADS=threads
             )
         if not launcher.flwr_run(federation.app, federation.run_arguments(keys), federation.env):
             raise UserError("The rehearsal's run failed.")
@@ -100,29 +103,18 @@ def rehearse(config: Config) -> None:
 
 def _deal_rows(config: Config, targets: Sequence[Path]) -> dict[str, Any]:
     """Deal the config's rows to the files in turn. Returns the keys that a deployed run takes."""
-    sources = find_sources(config.data, config.data_config, config.data_split)
-    config = config.replace(task=Reader(config).task_of(sources[0]))
-    reader = Reader(config)
+    sources = training_sources(config.datasets)
+    task = Reader(config.basics.task, config.reading).task_of(sources[0])
+    reader = Reader(task, config.reading)
     labels: Counter[str] = Counter()
     rows = (entry.row for source in sources for chunk in reader.entries(source) for entry in chunk)
     with ExitStack() as stack:
         files = [stack.enter_context(target.open("w")) for target in targets]
         for index, row in enumerate(rows):
-            files[index % len(files)].write(json.dumps(_usual_columns(row)) + "\n")
-            if isinstance(row, LabelledText):
+            files[index % len(files)].write(json.dumps(row.as_columns()) + "\n")
+            if row.label:
                 labels[row.label] += 1
-    dealt = ("data", "eval-data", "client-ranks", "validation-fraction", "answer-format")
-    keys = {k: v for k, v in config.given().items() if k not in dealt and not k.endswith("-column")}
-    if labels and not config.labels:
-        keys["labels"] = json.dumps(classes.discover(labels))
-    return keys
-
-
-def _usual_columns(row: Row) -> dict[str, Any]:
-    if isinstance(row, LabelledText):
-        return {"text": row.text, "label": row.label} | (
-            {"text_pair": row.pair} if row.pair else {}
-        )
-    if isinstance(row, Question):
-        return {"question": row.context, "choices": row.choices, "answer": row.answer}
-    return {"messages": row.turns, "tools": row.tools}
+    dealt = {*keys_that(Policy.SIMULATED), *(key_name(key.name) for key in fields(Reading))}
+    keys = {key: value for key, value in config.given.items() if key not in dealt}
+    names = config.reading.labels or classes.discover(labels)
+    return keys | {"task": task, "labels": json.dumps(names) if names else ""}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from subspace_fl.compare.results import MANIFEST, Comparison
+from subspace_fl.report.comparison import MANIFEST, Comparison
 from subspace_fl.runs.folder import RunFolder
 
 

@@ -6,14 +6,12 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from subspace_fl.compare import table
-from subspace_fl.compare.plan import YARDSTICKS, describe
-from subspace_fl.compare.results import Comparison, run_folders
-from subspace_fl.console import duration
-from subspace_fl.report import curves, grids
+from subspace_fl.common import files
+from subspace_fl.common.console import duration
+from subspace_fl.report import curves, heatmaps, table
+from subspace_fl.report.comparison import YARDSTICKS, Comparison, describe, run_folders
 from subspace_fl.report.curves import Series
 from subspace_fl.report.page import Page, Section
-from subspace_fl.runs import files
 from subspace_fl.runs.folder import RunFolder
 
 # key: (axis label, how to read it)
@@ -77,13 +75,14 @@ def for_run(folder: RunFolder) -> Path:
     scores = [
         f"{key} {scored[key]:.3f}" for key in ("accuracy", "loss", "perplexity") if key in scored
     ]
+    seconds = folder.progress().get("seconds", 0)
     summary = (
-        f"{config.model} for {config.task}: {max(0, len(curve) - 1)} of {config.num_server_rounds} "
-        f"rounds in {duration(folder.progress().get('seconds', 0))}; "
+        f"{config.basics.model} for {config.basics.task}: {max(0, len(curve) - 1)} of "
+        f"{config.rules.num_server_rounds} rounds in {duration(seconds)}; "
         f"{', '.join(scores) or 'no scores yet'}."
     )
-    page = Page(folder.path, f"A run of {config.strategy}", summary)
-    series = Series(config.strategy, curves.look_of(config.strategy), [curve])
+    page = Page(folder.path, f"A run of {config.method.strategy}", summary)
+    series = Series(config.method.strategy, curves.look_of(config.method.strategy), [curve])
     _learning(page, [series])
     if by_client := scored.get("by_client"):
         keys = list(next(iter(by_client.values())))
@@ -131,7 +130,9 @@ def for_comparison(comparison: Comparison) -> Path:
         for seed, path in row.folders.items():
             if folders := run_folders(path):
                 config = folders[0].config()
-                page.summary = f"{config.model} on {Path(config.data).name}: {page.summary}"
+                page.summary = (
+                    f"{config.basics.model} on {Path(config.datasets.data).name}: {page.summary}"
+                )
                 _details(page, folders[0], f" ({row.label}, seed {seed})")
                 return page.write()
     return page.write()
@@ -193,12 +194,12 @@ def _details(page: Page, folder: RunFolder, which: str) -> None:
     page.sections.append(Section(f"The last round{which}"))
     page.figure(
         "client-cosines",
-        partial(grids.cosines, geometry),
+        partial(heatmaps.cosines, geometry),
         "Purple pairs of clients moved the same way, and orange pairs opposite ways.",
     )
     page.figure(
         "overlap-by-layer",
-        partial(grids.layer_overlaps, geometry),
+        partial(heatmaps.layer_overlaps, geometry),
         "The darker a layer, the further its clients' B turned from the shared subspace.",
     )
     curve = folder.metrics()
@@ -206,13 +207,13 @@ def _details(page: Page, folder: RunFolder, which: str) -> None:
     page.sections.append(Section(f"Clients{which}"))
     page.figure(
         "split",
-        partial(grids.split, folder.about["split"]),
+        partial(heatmaps.split, folder.about["split"]),
         "Each line is a client; the more its dark cells differ from the others', the stronger "
         "the skew.",
     )
     page.figure(
         "participation",
-        partial(grids.participation, curve),
+        partial(heatmaps.participation, curve),
         "Each column shows whose updates went into that round.",
     )
     if dropped:

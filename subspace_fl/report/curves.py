@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from subspace_fl.compare.results import Curve, Row
+from subspace_fl.report.comparison import Curve, Result
 
 # Okabe and Ito's and Paul Tol's colour-blind-safe colours. Markers repeat the distinction.
 LOOKS = {
@@ -79,7 +79,7 @@ def by_round(
 
 
 def by_value(
-    rows: Sequence[Row], varied: str, key: str, ylabel: str, *, log: bool = False
+    rows: Sequence[Result], varied: str, key: str, ylabel: str, *, log: bool = False
 ) -> Figure | None:
     """A final figure of each method against the one numeric key that was varied."""
     names = list(dict.fromkeys(row.name for row in rows))
@@ -105,7 +105,7 @@ def by_value(
     return _finish(figure, axes, varied, ylabel)
 
 
-def final_scores(rows: Sequence[Row], key: str) -> Figure | None:
+def final_scores(rows: Sequence[Result], key: str) -> Figure | None:
     """A line for each row, best on top: its mean, and each seed's own score."""
     scored = [(row, list(row.values(key).values())) for row in rows if row.values(key)]
     if not scored:

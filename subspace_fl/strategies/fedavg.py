@@ -6,7 +6,8 @@ Server: B = Σ p_k·B_k, A = Σ p_k·A_k.
 from collections.abc import Sequence
 
 from subspace_fl.lowrank import Factors, mean_of_factors
-from subspace_fl.strategies.base import LoraStrategy, Weights
+from subspace_fl.server.method import Weights
+from subspace_fl.strategies.base import LoraStrategy
 
 
 class FedAvg(LoraStrategy):

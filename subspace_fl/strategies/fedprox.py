@@ -5,13 +5,14 @@ Client: minimise loss + μ/2·(‖A − A_g‖² + ‖B − B_g‖²), summed ov
 
 from dataclasses import dataclass
 
+from subspace_fl.config.keys import MethodKeys
 from subspace_fl.objective import Objective
 from subspace_fl.strategies.fedavg import FedAvg
 
 
 @dataclass(kw_only=True)
 class FedProx(FedAvg):
-    mu: float = 0.05
+    mu: float = MethodKeys.mu
 
     def objective(self, server_round: int, layer_count: int) -> Objective:
         pull = self.mu * layer_count  # an Objective takes the mean over layers

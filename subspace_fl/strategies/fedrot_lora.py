@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 import torch
 
+from subspace_fl.config.keys import MethodKeys
 from subspace_fl.lowrank import Factors, mean_of_factors
-from subspace_fl.strategies.base import Weights
+from subspace_fl.server.method import Weights
 from subspace_fl.strategies.fedavg import FedAvg
 
 
 @dataclass(kw_only=True)
 class FedRotLoRA(FedAvg):
-    rotation: float = 0.5  # τ
+    rotation: float = MethodKeys.rotation  # τ
 
     def combine(
         self, clients: Sequence[Factors], weights: Weights, previous: Factors, server_round: int

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from subspace_fl.lowrank import Factors, mean_of_factors, svd
 from subspace_fl.objective import Objective
-from subspace_fl.strategies.base import LoraStrategy, Weights
+from subspace_fl.server.method import Weights
+from subspace_fl.strategies.base import LoraStrategy
 
 
 class FedSVD(LoraStrategy):

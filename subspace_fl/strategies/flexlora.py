@@ -7,7 +7,8 @@ The base class brings every client to the server's rank and scale, and back.
 from collections.abc import Sequence
 
 from subspace_fl.lowrank import Factors, svd, weighted_sum
-from subspace_fl.strategies.base import LoraStrategy, Weights
+from subspace_fl.server.method import Weights
+from subspace_fl.strategies.base import LoraStrategy
 
 
 class FlexLoRA(LoraStrategy):

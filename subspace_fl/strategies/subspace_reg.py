@@ -9,19 +9,21 @@ from dataclasses import dataclass
 
 import torch
 
+from subspace_fl.common.seeds import stream
+from subspace_fl.config.keys import MethodKeys
 from subspace_fl.lowrank import Factors, svd, weighted_sum
 from subspace_fl.objective import Objective
-from subspace_fl.seeds import stream
-from subspace_fl.strategies.base import LoraStrategy, Weights
+from subspace_fl.server.method import Weights
+from subspace_fl.strategies.base import LoraStrategy
 
 
 @dataclass(kw_only=True)
 class SubspaceReg(LoraStrategy):
-    mu: float = 0.05
-    mu_share: float = 0.0  # if set, it decides μ
-    basis_alpha: float = 0.01
-    lambda_: float = 1e-5
-    init: str = "orthonormal"
+    mu: float = MethodKeys.mu
+    mu_share: float = MethodKeys.mu_share  # if set, it decides μ
+    basis_alpha: float = MethodKeys.basis_alpha
+    lambda_: float = MethodKeys.lambda_
+    init: str = MethodKeys.init
 
     singular_values_in = "a"
 

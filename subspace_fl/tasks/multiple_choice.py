@@ -1,22 +1,100 @@
 """Multiple choice. An encoder's head scores each (context, choice) pair; a causal model's score is
 the mean log-probability of the choice's tokens. The loss is cross-entropy over the scores."""
 
-from collections.abc import Sequence
-from itertools import islice
+import re
+import string
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from subspace_fl.errors import DataError
-from subspace_fl.rows import Question
-from subspace_fl.tasks.base import Example, Model, Scores, Task, pick_one
+from subspace_fl.common.errors import DataError, UserError, WholeFileError, listing
+from subspace_fl.config.keys import Reading
+from subspace_fl.model.forward import Example, Scorer
+from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Task, cells, pick_one
+from subspace_fl.tasks.base.columns import Header
+
+if TYPE_CHECKING:
+    from subspace_fl.model.lora import LoraModel
+    from subspace_fl.model.pretrained import Pretrained
+
+# The usual names, best first.
+QUESTIONS = ("question", "ctx", "prompt", "goal", "premise", "text", "context")
+PASSAGES = ("context", "passage", "article")
+CHOICES = ("endings", "choices", "options")
+ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol)_?([a-z]|\d+)")
+ANSWERS = ("label", "answer", "answerkey", "answer_key", "gold", "correct", "target")
+MAX_CHOICES = 256  # a row's choices go through the model together
+
+
+class Question(NamedTuple):
+    context: str
+    choices: list[str]
+    answer: int = 0
+    label: str = ""
+
+    def inputs(self) -> list[str]:
+        return [self.context, *self.choices]
+
+    def as_columns(self) -> dict[str, Any]:
+        return {"question": self.context, "choices": self.choices, "answer": self.answer}
 
 
 class MultipleChoice(Task):
+    head_learning_rate = 3e-4  # a single score is easily upset
+    tallies = ("correct",)
+    takes = ("text", "choices")
+    card_note = (
+        "An encoder scores each (context, choice) pair. A causal model's score is the mean "
+        "log-probability of a space and the choice, after the context."
+    )
+
+    @staticmethod
+    def fit(header: Header, reading: Reading) -> Fit:
+        in_one = reading.choices_column or set(CHOICES) & set(header.normal)
+        return Fit.UNIQUE if in_one or len(_choice_columns(header)) > 1 else Fit.NO
+
+    @staticmethod
+    def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
+        names = list(reading.choices_column)
+        if not names and not set(CHOICES) & set(header.normal):
+            names = _choice_columns(header)
+        columns = [header.require("choices-column", name, CHOICES) for name in names or [""]]
+        answer = header.require("label-column", reading.label_column, ANSWERS) if labelled else None
+        question = header.require("text-column", reading.text_column, QUESTIONS)
+        passage = header.find("context-column", reading.context_column, PASSAGES)
+
+        def parse(row: Sequence[Any]) -> Question:
+            choices, keys = _choices([row[column] for column in columns])
+            parts = header.text(row, passage, required=False), header.text(row, question)
+            context = "\n".join(part.strip() for part in parts if part.strip())
+            if answer is None:
+                return Question(context, choices)
+            return Question(
+                context, choices, _answer(row[answer], choices, keys, reading.answer_format)
+            )
+
+        return parse
+
+    @staticmethod
+    def row_for(query: Query) -> Question:
+        if len(query.choices) < 2:
+            raise UserError("Multiple choice needs --choice at least twice.")
+        return Question(query.text.strip(), [choice.strip() for choice in query.choices])
+
+    def show(self, example: Example, texts: Sequence[str]) -> list[str]:
+        return [f"{'✓' if i == example.target else ' '} {text}" for i, text in enumerate(texts)]
+
+    @staticmethod
+    def auto_class(base: "Pretrained") -> str:
+        return "AutoModelForCausalLM" if base.causal else "AutoModelForMultipleChoice"
+
     def encode(self, rows: Sequence[Question]) -> list[Example]:
         return self._encode_continuations(rows) if self.causal else self._encode_pairs(rows)
 
-    def score(self, model: Model, examples: Sequence[Example]) -> Scores:
+    def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
         if self.causal:
             log_probs = model.marked_log_probs(examples)
             tokens = torch.tensor([int(marks.sum()) for row in examples for marks in row.marks])
@@ -26,6 +104,14 @@ class MultipleChoice(Task):
         by_row = list(scores.split([len(row.ids) for row in examples]))
         logits = torch.nn.utils.rnn.pad_sequence(by_row, batch_first=True, padding_value=-torch.inf)
         return pick_one(logits, examples)
+
+    def predict(
+        self, model: "LoraModel", rows: Sequence[Question], new_tokens: int
+    ) -> Iterator[tuple[dict[str, Any], Example]]:
+        examples = self.encode(rows)
+        best = self._best(model, examples)
+        for row, example, (pick, chance) in zip(rows, examples, best, strict=True):
+            yield {"index": pick, "choice": row.choices[pick], "probability": chance}, example
 
     def _encode_pairs(self, rows: Sequence[Question]) -> list[Example]:
         texts = [(row.context, choice) for row in rows for choice in row.choices]
@@ -57,3 +143,72 @@ class MultipleChoice(Task):
             truncated = len(context) + longest > self.max_length
             examples.append(Example(ids, marks, row.answer, truncated))
         return examples
+
+
+def _choice_columns(header: Header) -> list[str]:
+    if numbered := [name for name in header.normal if ONE_CHOICE.fullmatch(name)]:
+        return sorted(numbered, key=lambda name: (len(name), name))
+    letters = list(takewhile(header.normal.__contains__, string.ascii_lowercase))
+    if len(letters) > 1 and (after := chr(ord(letters[-1]) + 2)) in header.normal:
+        raise DataError(f"its choices skip a letter before {after.upper()}. Set choices-column.")
+    return letters
+
+
+def _choices(values: Sequence[Any]) -> tuple[list[str], list[str]]:
+    """The choices in one cell or in a cell each, and their own keys where the row names them."""
+    keys: Sequence[Any] = []
+    if len(values) == 1:
+        values = cells.structure(values[0], "the choices")
+        if isinstance(values, dict):  # {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
+            if isinstance(values.get("text"), list):
+                keys, values = values.get("label") or [], values["text"]
+            else:
+                keys, values = list(values), list(values.values())
+    if len(values) > MAX_CHOICES:
+        raise DataError(f"it has {len(values):,} choices, and the limit is {MAX_CHOICES}")
+    found = [cells.text(value, "a choice", required=False).strip() for value in values]
+    while found and not found[-1]:  # a row with fewer choices than the table has columns
+        found.pop()
+    if len(found) < 2 or not all(found):
+        raise DataError("it needs at least two choices, and none may be empty")
+    return found, [str(key).casefold() for key in keys][: len(found)]
+
+
+def _answer(value: Any, options: Sequence[str], keys: Sequence[str], form: str) -> int:
+    """The index of the right choice. With `form` "auto", all readings that fit must agree."""
+    written = cells.text(value, "the answer").strip()
+    number = int(float(written)) if re.fullmatch(r"\d{1,9}(\.0+)?", written) else -1
+    letter = re.fullmatch(r"\(?([a-z])[.)]?", written.lower())
+    folded = [option.casefold() for option in options]
+    readings = {
+        "index": number,
+        "number": number - 1,
+        "letter": ord(letter[1]) - ord("a") if letter else -1,
+        "text": options.index(written) if written in options else _position(written, folded),
+    }
+    if form != "auto":
+        readings = {form: readings[form]}
+    elif (by_key := _position(written, keys)) >= 0:
+        return by_key
+    else:
+        del readings["number"]
+    fitting = {name: index for name, index in readings.items() if 0 <= index < len(options)}
+    if form == "auto" and "index" in fitting and not isinstance(value, str):
+        return number
+    if not fitting:
+        problem = f"the answer {written!r} is out of range for {len(options)} choices"
+        if form == "auto" and number == len(options):
+            raise WholeFileError(
+                f"{problem}. If answers count from 1, set answer-format='number'; if they count "
+                "from 0 and this row is wrong, set answer-format='index'"
+            )
+        raise DataError(problem)
+    if len(set(fitting.values())) > 1:
+        raise WholeFileError(
+            f"the answer {written!r} is ambiguous. Set answer-format to one of {listing(fitting)}"
+        )
+    return next(iter(fitting.values()))
+
+
+def _position(written: str, folded: Sequence[str]) -> int:
+    return folded.index(written.casefold()) if written.casefold() in folded else -1

@@ -1,4 +1,4 @@
-"""The PEFT model and its local training. Needs only PyTorch, Transformers and PEFT."""
+"""A client's local training. Needs only PyTorch, Transformers and PEFT."""
 
 from subspace_fl.objective import Objective
 from subspace_fl.training.penalty import Penalty

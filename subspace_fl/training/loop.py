@@ -2,33 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from subspace_fl.adapter import Adapter, is_trained
+from subspace_fl.config.keys import Schedule
+from subspace_fl.model.adapter import Adapter, is_trained
+from subspace_fl.model.forward import Example
+from subspace_fl.model.hardware import memory_advice
+from subspace_fl.model.lora import LoraModel
 from subspace_fl.objective import Objective
-from subspace_fl.tasks.base import Example, Model, Scores, Task
-from subspace_fl.training.classifier import SAMPLE_ROWS, Discounted, OutputOptimizer
-from subspace_fl.training.hardware import memory_advice
-from subspace_fl.training.model import LoraModel
+from subspace_fl.tasks.base import Task
 from subspace_fl.training.optimizer import AdapterOptimizer
-
-EVALUATION_CHUNK = 4096  # rows held in memory, and sorted by length, at a time
-
-
-@dataclass(frozen=True)
-class Schedule:
-    local_epochs: int = 1
-    max_local_examples: int = 0
-    batch_size: int = 16
-    max_tokens_per_pass: int = 0
-    learning_rate: float | Literal["auto"] = 1e-3
-    head_learning_rate: float = 1e-3
-    adam_beta1: float = 0.9
-    max_grad_norm: float = 1.0
 
 
 def automatic_rate(width: int, steps: int) -> float:
@@ -57,19 +43,21 @@ def train(
 ) -> tuple[Adapter, dict[str, float]]:
     """Train the loaded adapter with a fresh AdamW. Returns the trained tensors, and metrics.
 
-    With the client's `class_counts`, a classifier is trained as in `classifier.py`.
+    With the client's `class_counts`, the task may train its output layer in its own way.
     """
     torch.manual_seed(seed)
     steps = list(batches(len(rows), schedule, seed))
-    forward: Model = model.forward
-    rate, head_rate, output = schedule.learning_rate, schedule.head_learning_rate, None
+    if schedule.head_learning_rate == "auto":
+        schedule = replace(schedule, head_learning_rate=task.head_learning_rate)
+    rate, head_rate, output = schedule.learning_rate, float(schedule.head_learning_rate), None
     if rate == "auto":
-        rate = automatic_rate(model.checkpoint.text_config.hidden_size, len(steps))
+        rate = automatic_rate(model.pretrained.text_config.hidden_size, len(steps))
     if class_counts is not None:
-        sample = [rows[index] for index in np.concatenate(steps)[: min(len(rows), SAMPLE_ROWS)]]
-        forward = Discounted(model.forward, class_counts)
-        output = OutputOptimizer(model, sample, head_rate, schedule.max_tokens_per_pass)
-        head_rate = min(head_rate, rate)  # for its hidden layers and its bias
+        first = (rows[index] for index in np.concatenate(steps)[: len(rows)])
+        output = task.head_trainer(model, first, class_counts, schedule)
+    if output:
+        head_rate = min(head_rate, rate)  # for the head's hidden layers and its bias
+    scorer = output.scorer if output else model.forward
     optimizer = AdapterOptimizer(model, objective, rate, head_rate, schedule.adam_beta1, output)
     model.module.train()
     metrics = {"steps": float(len(steps)), "examples": float(sum(map(len, steps)))}
@@ -78,8 +66,8 @@ def train(
         batch = [piece for index in indices for piece in task.pieces(rows[index])]
         # Dividing by the whole batch's count makes the gradient independent of the passes.
         count = sum(map(task.count, batch))
-        for group in model.forward.passes(batch, schedule.max_tokens_per_pass):
-            loss = task.score(forward, [batch[index] for index in group]).loss
+        for group in model.forward.passes(batch):
+            loss = task.score(scorer, [batch[index] for index in group]).loss
             (loss / count).backward()
             total_loss += loss.detach()
             del loss  # its autograd nodes would tie the next CUDA graph to this stream
@@ -92,30 +80,15 @@ def train(
     return {name: t for name, t in model.read().items() if is_trained(name, trained)}, metrics
 
 
-def score_rows(
-    model: LoraModel, task: Task, rows: Sequence[Example], max_tokens: int = 0
-) -> Iterator[tuple[list[int], Scores]]:
-    """The scores of all rows, pass by pass, each with the row numbers that it holds."""
-    model.module.eval()
-    for start in range(0, len(rows), EVALUATION_CHUNK):
-        numbers = range(start, min(start + EVALUATION_CHUNK, len(rows)))
-        pieces = [(number, piece) for number in numbers for piece in task.pieces(rows[number])]
-        chunk = [piece for _, piece in pieces]
-        for group in model.forward.passes(chunk, max_tokens):
-            with torch.no_grad(), memory_advice():
-                scores = task.score(model.forward, [chunk[index] for index in group])
-            yield [pieces[index][0] for index in group], scores
-
-
-def evaluate(
-    model: LoraModel, task: Task, rows: Sequence[Example], max_tokens: int = 0
-) -> dict[str, float]:
-    """Sums over the rows, which add up across clients. `tasks.metrics` turns them into means."""
-    sums = torch.zeros(2, dtype=torch.float64, device=model.device)
+def evaluate(model: LoraModel, task: Task, rows: Sequence[Example]) -> dict[str, float]:
+    """Sums over the rows, which add up across clients. `Task.metrics` turns them into means."""
+    sums = {
+        name: torch.zeros((), dtype=torch.float64, device=model.device)
+        for name in ("loss-sum", *task.tallies)
+    }
     count = 0
-    for _, scores in score_rows(model, task, rows, max_tokens):
-        sums[0] += scores.loss
-        sums[1] += scores.correct
+    for _, scores in task.score_rows(model, rows):
+        for name, part in {"loss-sum": scores.loss, **scores.tallies}.items():
+            sums[name] += part
         count += scores.count
-    loss, correct = sums.tolist()
-    return {"rows": len(rows), "count": count, "loss-sum": loss, "correct": correct}
+    return {"rows": len(rows), "count": count} | {name: sum.item() for name, sum in sums.items()}

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
-from subspace_fl.adapter import is_trained
 from subspace_fl.lowrank import Factors
+from subspace_fl.model.adapter import is_trained
+from subspace_fl.model.lora import LoraModel
+from subspace_fl.model.stacks import gradient_of
 from subspace_fl.objective import Objective
-from subspace_fl.training.classifier import OutputOptimizer
-from subspace_fl.training.model import LoraModel
+from subspace_fl.tasks.base import HeadTrainer
 from subspace_fl.training.penalty import penalty_gradient
-from subspace_fl.training.stacks import gradient_of
 
 
 class AdapterOptimizer:
@@ -25,7 +25,7 @@ class AdapterOptimizer:
         rate: float,
         head_rate: float,
         beta1: float,
-        output: OutputOptimizer | None,
+        output: HeadTrainer | None,
     ) -> None:
         self._objective = objective
         self._scale = model.lora_layers[0].scaling["default"]

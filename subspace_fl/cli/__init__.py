@@ -1,0 +1,34 @@
+"""The `subspace-fl` command. Each command imports what it needs, so that help is instant."""
+
+import os
+import sys
+
+import typer
+
+from subspace_fl.cli import federation, research, training, using
+from subspace_fl.common.errors import UserError
+
+app = typer.Typer(
+    help="Federated LoRA fine-tuning of language models.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+for command in (
+    *(training.run, training.check),
+    *(using.evaluate, using.predict, using.export),
+    *(research.compare, research.report),
+    *(federation.prepare, federation.rehearse),
+):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    try:
+        app()
+    except (UserError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,76 @@
+"""`subspace-fl check`: everything about a run that can be known without training."""
+
+import numpy as np
+
+from subspace_fl import experiment, strategies
+from subspace_fl.common.console import log, size
+from subspace_fl.config.run_config import Config
+from subspace_fl.data.federated import FederatedData
+from subspace_fl.experiment import Recipe, summary
+from subspace_fl.model.loading import adapter_sizes
+from subspace_fl.server import steps, warm_start
+from subspace_fl.server.method import Method
+from subspace_fl.tasks.base import Task
+
+CLIENTS_SHOWN = 30
+GROUPS_SHOWN = 4
+CHARACTERS_SHOWN = 600
+
+
+def preview(config: Config) -> None:
+    method, history = strategies.build(config), warm_start.history(config.lora.init_adapter)
+    recipe, data = experiment.prepare(warm_start.adopt_settings(config), history)
+    log.info("%-10s %s for %s", "model", recipe.model.model, recipe.task.name)
+    summary.log_data(recipe, data)
+    print("", *_first_row(recipe.task, data), "", sep="\n", flush=True)  # also if there is no split
+    summary.log_clients(recipe, data)
+    print("", *_clients(data), "", _traffic(recipe, data, method), sep="\n")
+
+
+def _first_row(task: Task, data: FederatedData) -> list[str]:
+    example, texts = data.rows[0], []
+    scored = task.causal and not data.labels
+    for ids, marks in zip(example.ids, example.marks, strict=True):
+        edges = np.flatnonzero(np.diff(marks * scored, prepend=0))
+        pieces = [repr(task.tokenizer.decode(part))[1:-1] for part in np.split(ids, edges)]
+        half = CHARACTERS_SHOWN // 2
+        pieces = [f"{p[:half]} … {p[-half:]}" if len(p) > CHARACTERS_SHOWN else p for p in pieces]
+        texts.append(
+            "".join(f"⟦{piece}⟧" if odd % 2 else piece for odd, piece in enumerate(pieces))
+        )
+    title = "A row as the model sees it" + "; the loss is on the part in ⟦ ⟧" * scored + ":"
+    return [title, *task.show(example, texts)]
+
+
+def _clients(data: FederatedData) -> list[str]:
+    counts, (mix_names, mixes) = data.client_sizes(), data.label_mix()
+    lines = [f"{'client':<16}{'rows':>8}  most common"]
+    for client, name in list(data.client_names.items())[:CLIENTS_SHOWN]:
+        mix = mixes[client]
+        common = [
+            i for i in np.argsort(-mix, kind="stable")[:GROUPS_SHOWN] if mix[i] and mix_names[i]
+        ]
+        shares = ", ".join(f"{mix_names[i]!r} {mix[i] / counts[client]:.0%}" for i in common)
+        more = int(np.count_nonzero(mix)) - GROUPS_SHOWN
+        lines.append(
+            f"{repr(name)[1:-1]:<16}{counts[client]:>8}  {shares}"
+            + f" and {more} more" * (more > 0)
+        )
+    if len(data.client_names) > CLIENTS_SHOWN:
+        lines.append(f"and {len(data.client_names) - CLIENTS_SHOWN} more clients")
+    return lines
+
+
+def _traffic(recipe: Recipe, data: FederatedData, method: Method) -> str:
+    rank, ranks = recipe.lora.rank, data.client_ranks()
+    method.check_ranks(ranks.values(), rank)
+    sizes = adapter_sizes(recipe.model, rank)
+    asked = steps.sample(data.client_names, recipe.rules, recipe.seed, server_round=1)
+    rank_share = sum(ranks.get(client, rank) for client in asked) / rank
+
+    def traffic(factors: str) -> str:
+        numbers = rank_share * sum(sizes[factor] for factor in factors) + len(asked) * sizes["head"]
+        return size(4 * numbers)
+
+    uploaded = method.objective(server_round=1, layer_count=1).trained_factors
+    return f"A round of {len(asked)} clients sends {traffic('ab')} down and {traffic(uploaded)} up."

@@ -1,0 +1,194 @@
+"""A config as a user writes it: flat keys, checked, with "auto" and paths still to be settled."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import Field as DataclassField
+from dataclasses import dataclass, fields
+from datetime import datetime
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any
+
+import tomli_w
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from subspace_fl.common.errors import UserError, suggest
+from subspace_fl.common.paths import is_hub_id
+from subspace_fl.config import keys
+from subspace_fl.config.keys import Policy
+
+
+@dataclass(frozen=True)
+class Config:
+    basics: keys.Basics
+    datasets: keys.Datasets
+    reading: keys.Reading
+    partitioning: keys.Partitioning
+    method: keys.MethodKeys
+    lora: keys.Lora
+    schedule: keys.Schedule
+    rules: keys.Rules
+    machine: keys.Machine
+    output: keys.Output
+    given: Mapping[str, Any]  # the keys that were set, as opposed to left at their defaults
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every key, as Flower takes it. It has no lists, so they are strings."""
+        return DEFAULTS | dict(self.given)
+
+    def replace(self, **changes: Any) -> "Config":
+        return parse({**self.given, **{key_name(name): value for name, value in changes.items()}})
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.as_dict())
+
+
+def key_name(attribute: str) -> str:
+    return attribute.rstrip("_").replace("_", "-")
+
+
+SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Config)[:-1]}
+KEYS: dict[str, DataclassField] = {
+    key_name(key.name): key for section in SECTIONS.values() for key in fields(section)
+}
+DEFAULTS = {name: "" if key.default == () else key.default for name, key in KEYS.items()}
+
+
+def keys_that(policy: Policy) -> list[str]:
+    return [name for name, key in KEYS.items() if policy in key.metadata["policy"]]
+
+
+def items(text: str) -> list[str]:
+    """The entries of "a, b", or of a JSON list, which entries that hold commas need."""
+    if text.lstrip().startswith("["):
+        return [str(entry) for entry in json.loads(text)]
+    return [entry.strip() for entry in text.split(",") if entry.strip()]
+
+
+def parse(values: Mapping[str, Any]) -> Config:
+    given, problems = {}, []
+    for name, value in values.items():
+        try:
+            given[name] = checked(name, value)
+        except UserError as error:
+            problems.append(str(error))
+    if problems:
+        raise UserError("\n".join(problems))
+    typed = {name: _typed(name, value) for name, value in (DEFAULTS | given).items()}
+    sections = {
+        part: section(**{key.name: typed[key_name(key.name)] for key in fields(section)})
+        for part, section in SECTIONS.items()
+    }
+    config = Config(**sections, given=given)
+    _check_together(config)
+    return config
+
+
+def with_absolute_paths(config: Config, base: Path, *, refusal: str = "") -> Config:
+    """Paths count from `base`. With a `refusal`, relative ones are errors."""
+    values = config.as_dict()
+    found = {
+        name: value
+        for name in keys_that(Policy.PATH)
+        if (value := values[name]) not in ("", keys.DEMO)
+        if not is_hub_id(value) or (base / value).exists()
+    }
+    found["output-dir"] = values["output-dir"] or _new_run_folder(base, config.method.strategy)
+    for name, value in found.items():
+        path = Path(value).expanduser()
+        if refusal and not path.is_absolute():
+            raise UserError(f"{name} is the relative path {value!r}, but {refusal}")
+        found[name] = os.path.normpath(base / path)
+    return config.replace(**found)
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read {file.absolute()}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"{file} is not valid TOML: {error}.") from None
+
+
+def split_assignment(assignment: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in assignment.partition("="))
+    if not equals:
+        raise UserError(f"Expected KEY=VALUE, not {assignment!r}.")
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", value)  # as `flwr run -c` wants strings
+    return key, quoted[2] if quoted else value
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """A value as `kind`, which may be written as text."""
+    try:
+        if isinstance(value, bool) and kind is not bool:
+            raise UserError(f"{name} cannot be {value!r}: this key is not a switch.")
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"][0].lower() + problem["msg"][1:] + "."
+        if problem["type"] == "literal_error":
+            reason = suggest(str(value), re.findall(r"'([^']+)'", problem["ctx"]["expected"]))
+        raise UserError(f"{name} cannot be {value!r}: {reason}") from None
+
+
+def checked(name: str, value: Any) -> Any:
+    if name not in KEYS:
+        hint = suggest(name, KEYS, otherwise="A method's own options go in strategy-options.")
+        raise UserError(f"Unknown config key {name!r}. {hint}")
+    if isinstance(value, dict):  # options, as a table
+        value = [f"{option}={setting}" for option, setting in value.items()]
+        value = value if any("," in option for option in value) else ",".join(value)
+    if isinstance(value, list | tuple):
+        value = json.dumps(value, ensure_ascii=False) if value else ""
+    converted = convert(name, value, _flat_type(name))
+    try:
+        typed = _typed(name, converted)
+        if check := KEYS[name].metadata["check"]:
+            check(typed)
+    except ValueError as error:
+        raise UserError(
+            f"{name} cannot be {value!r}: {error}{'.' * str(error)[-1].isalnum()}"
+        ) from None
+    return converted
+
+
+def _typed(name: str, value: Any) -> Any:
+    return tuple(items(value)) if KEYS[name].default == () else value
+
+
+@cache
+def _flat_type(name: str) -> Any:
+    key = KEYS[name]
+    limits = Field(**key.metadata["limits"])
+    if key.type == float | keys.Auto:
+        return Annotated[float, limits] | keys.Auto
+    if key.default == ():
+        return str
+    return Annotated[key.type, limits] if key.metadata["limits"] else key.type
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter:
+    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True))
+
+
+def _check_together(config: Config) -> None:
+    partitioning = config.partitioning
+    if config.output.resume and not config.output.output_dir:
+        raise UserError("resume=true needs the output-dir of the run to go on with.")
+    if partitioning.partitioner == "natural" and not partitioning.partition_by:
+        raise UserError("partitioner='natural' needs partition-by, the column of clients.")
+    if any(int(rank) > config.lora.rank for rank in partitioning.client_ranks):
+        raise UserError("client-ranks may not exceed rank, which is the server's; raise rank.")
+
+
+def _new_run_folder(base: Path, strategy: str) -> str:
+    stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}-{strategy.rpartition(':')[2]}"
+    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    return next(name for name in names if not (base / name).exists())

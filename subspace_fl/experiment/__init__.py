@@ -1,0 +1,85 @@
+"""From a config to what it means: the task, the model to load, and the data.
+
+The server and each client go the same way, so they arrive at the same rows.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from subspace_fl.common.errors import UserError
+from subspace_fl.config.formats import History
+from subspace_fl.config.keys import Lora, Rules, Schedule
+from subspace_fl.config.run_config import Config
+from subspace_fl.data.federated import FederatedData
+from subspace_fl.data.reader import find_task
+from subspace_fl.model.loading import ModelSpec
+from subspace_fl.model.pretrained import open_pretrained
+from subspace_fl.tasks import task_class
+from subspace_fl.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A config with nothing left to find out."""
+
+    task: Task
+    model: ModelSpec
+    lora: Lora
+    schedule: Schedule
+    rules: Rules
+    seed: int
+    config: Config  # all of it as keys again, to store and to send
+
+
+def prepare(config: Config, history: History | None = None) -> tuple[Recipe, FederatedData]:
+    """Read the data, which settles the task and its labels if the config does not."""
+    history = history or History()
+    if config.basics.task == "auto":
+        config = config.replace(task=find_task(config.datasets, config.reading))
+    task = _task(config, history)
+    data = FederatedData(
+        *(config.datasets, config.reading, config.partitioning, task, history),
+        seed=config.basics.seed,
+        scored_by_clients=config.rules.evaluation == "federated",
+    )
+    return _recipe(config, replace(task, labels=tuple(data.labels)), history), data
+
+
+def settle(config: Config, history: History | None = None) -> Recipe:
+    """Without data, for a config that names its task and its labels."""
+    history = history or History()
+    return _recipe(config, _task(config, history), history)
+
+
+def _task(config: Config, history: History) -> Task:
+    kind, labels = task_class(config.basics.task), config.reading.labels
+    if labels and not kind.has_classes:
+        raise UserError(
+            f"labels is set, but the task is {config.basics.task}, which has no classes."
+        )
+    base = open_pretrained(config.basics.model)
+    base.model_class(kind.auto_class(base))  # fails now if the model cannot do the task
+    tokenizer = kind.tokenizer_for(base, legacy=history.legacy)
+    return kind(
+        tokenizer, base.max_length(config.basics.max_length), base.causal, base.stop_ids, labels
+    )
+
+
+def _recipe(config: Config, task: Task, history: History) -> Recipe:
+    found: dict[str, Any] = {"labels": task.labels, "max_length": task.max_length}
+    if config.schedule.head_learning_rate == "auto":
+        found["head_learning_rate"] = task.head_learning_rate
+    if config.rules.server_momentum == "auto":
+        found["server_momentum"] = task.server_momentum
+    config, lora = config.replace(**found), config.lora
+    model = ModelSpec(
+        model=config.basics.model,
+        auto_class=task.auto_class(open_pretrained(config.basics.model)),
+        num_labels=len(task.labels),
+        machine=config.machine,
+        target_modules=lora.target_modules,
+        lora_dropout=lora.lora_dropout,
+        model_dropout=lora.model_dropout,
+        every_layer=history.legacy,
+    )
+    return Recipe(task, model, lora, config.schedule, config.rules, config.basics.seed, config)

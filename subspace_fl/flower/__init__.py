@@ -1,1 +1,0 @@
-"""The layer between this app and Flower's engines."""

@@ -1,0 +1,1 @@
+"""The pretrained model with its adapter. It needs only PyTorch, Transformers and PEFT."""

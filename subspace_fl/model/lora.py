@@ -1,0 +1,199 @@
+"""A pretrained model with LoRA layers and a head, into which adapters are loaded."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from subspace_fl.common.errors import UserError, listing
+from subspace_fl.common.seeds import stream
+from subspace_fl.model import fingerprint, hardware
+from subspace_fl.model.adapter import Adapter, rank_of, role
+from subspace_fl.model.fast import accelerate, packing
+from subspace_fl.model.fast.graphs import Graphs, can_record
+from subspace_fl.model.forward import Forward
+from subspace_fl.model.loading import (
+    ModelSpec,
+    head_modules,
+    load_base,
+    lora_targets,
+    replace_output,
+)
+from subspace_fl.model.pretrained import open_pretrained
+from subspace_fl.model.stacks import FactorStacks, gradient_of
+
+PEFT_PREFIX = "base_model.model."
+
+
+class LoraModel:
+    @hardware.memory_advice()
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.pretrained = open_pretrained(spec.model)
+        self.device = hardware.choose_device(spec.machine.device)
+        base, self._missing = load_base(self.pretrained, spec, self.device)
+        self.dtype: torch.dtype = base.dtype
+        self.saved_output: Adapter = {}  # the base model's own, with a row for each of its classes
+        self.output_names: list[str] = []  # a classifier's last weight, and then its bias
+        if spec.num_labels:
+            output = replace_output(base, spec.num_labels)
+            self.output_names = [PEFT_PREFIX + name for name in output]
+            if self.pretrained.classes and not self._missing & output.keys():
+                self.saved_output = {PEFT_PREFIX + name: tensor for name, tensor in output.items()}
+            self._missing |= output.keys()
+        self._targets = lora_targets(base, spec)
+        self._heads = head_modules(base)
+        self._task_type = "CAUSAL_LM" if base.can_generate() else "SEQ_CLS"
+        self._conv1d = isinstance(base.get_submodule(self._targets[0]), Conv1D)
+        self._draw_missing_backbone(base)
+        self.fingerprint = fingerprint.take(base.base_model, self.pretrained.tokenizer)
+        for name in self._heads:
+            base.get_submodule(name).float()
+        if spec.machine.gradient_checkpointing:
+            base.activation_checkpointing_enable()
+
+        self.peft: Any = get_peft_model(base, self.lora_config(rank=1, lora_alpha=1))
+        self.module = base
+        for name in self._heads:
+            base.get_submodule(name).register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:]))
+        self.lora_layers = [layer for layer in base.modules() if isinstance(layer, LoraLayer)]
+        self.parameters, self._frozen = self._adapter_parameters()
+        self.head = {name: p for name, p in self.parameters.items() if role(name) == "head"}
+        for parameter in self.head.values():
+            parameter.grad = torch.zeros_like(parameter)
+        self._pristine = {
+            name: parameter.detach().to("cpu", torch.float32, copy=True)
+            for name, parameter in (self.parameters | self._frozen).items()
+        }
+        packs, self.path = accelerate(base) if spec.machine.fast_path else (False, "plain path")
+        graphs, saves_memory = None, spec.machine.quantize or spec.machine.gradient_checkpointing
+        if packs and self.device.type == "cuda" and not saves_memory and can_record(base.config):
+            graphs, self.path = Graphs(base, self.pretrained.positions), f"{self.path}, CUDA graphs"
+        self.forward = Forward(
+            base,
+            self.pretrained.tokenizer,
+            max_tokens=spec.machine.max_tokens_per_pass,
+            packs=packs,
+            graphs=graphs,
+        )
+        if not packing.supports(base) and not self.forward.try_out(self.pretrained.tokenizer):
+            self.path = "one row at a time (padding changes this model's output)"
+        self._stacks_by_rank: dict[int, FactorStacks] = {}
+        self.stacks = FactorStacks({}, self.device)  # of the adapter that is loaded
+
+    @property
+    def output_name(self) -> str:
+        """A classifier's last matrix, which gives the logits."""
+        return self.output_names[0]
+
+    def is_new(self, name: str) -> bool:
+        """Whether the base model lacks this tensor of the head."""
+        return name.removeprefix(PEFT_PREFIX) in self._missing
+
+    def describe(self) -> str:
+        precision = (
+            str(self.dtype).removeprefix("torch.") + ", 4-bit base" * self.spec.machine.quantize
+        )
+        return f"{hardware.describe(self.device)}, {precision}, {self.path}"
+
+    def lora_config(self, rank: int, lora_alpha: float) -> LoraConfig:
+        return LoraConfig(
+            base_model_name_or_path=None,
+            task_type=self._task_type,
+            r=rank,
+            lora_alpha=lora_alpha,
+            lora_dropout=self.spec.lora_dropout,
+            target_modules=list(self._targets),
+            modules_to_save=list(self._heads) or None,
+            fan_in_fan_out=self._conv1d,
+        )
+
+    def new_adapter(self, rank: int, seed: int) -> Adapter:
+        """PEFT's usual start (A uniform, B zero) and a fresh head, drawn from the seed."""
+        adapter = {}
+        for name in self.parameters:
+            tensor = self._pristine[name]
+            if role(name) == "a":
+                bound = tensor.shape[1] ** -0.5
+                draw = stream(seed, name).uniform(-bound, bound, (rank, tensor.shape[1]))
+                tensor = torch.from_numpy(draw).float()
+            elif role(name) == "b":
+                tensor = torch.zeros(tensor.shape[0], rank)
+            elif self.is_new(name) and tensor.ndim == 2:
+                tensor = self._random_weight(tensor, seed, name)
+            adapter[name] = tensor
+        return adapter
+
+    def frozen_extras(self) -> Adapter:
+        """Frozen weights that the base model lacks (RoBERTa's pooler), which exports must hold."""
+        return {name: self._pristine[name] for name in self._frozen}
+
+    def load(self, adapter: Adapter, lora_alpha: float) -> None:
+        """Make the model compute with `adapter`, at whatever rank it has."""
+        if strange := adapter.keys() - self._pristine.keys() | self.parameters.keys() - adapter:
+            raise UserError(f"The adapter does not fit {self.spec.model}: {listing(strange, 3)}.")
+        values = self.frozen_extras() | adapter
+        for name, parameter in (self.head | self._frozen).items():
+            if values[name].shape != parameter.shape:
+                raise UserError(f"The adapter's {name} has another shape than the model's.")
+            parameter.data.copy_(values[name])
+        for parameter in self.head.values():
+            gradient_of(parameter).zero_()
+        rank = rank_of(adapter)
+        if rank not in self._stacks_by_rank:
+            in_order = {name: adapter[name] for name in self.parameters}
+            self._stacks_by_rank[rank] = FactorStacks(in_order, self.device)
+        if self.stacks is not self._stacks_by_rank[rank]:
+            self._stacks_by_rank[rank].bind(self.parameters)
+        self.stacks = self._stacks_by_rank[rank]
+        self.stacks.write(adapter)
+        scale = lora_alpha / rank
+        for layer in self.lora_layers:
+            layer.scaling["default"] = scale
+
+    def read(self) -> Adapter:
+        """A copy of the adapter as it now is."""
+        head = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.head.items()}
+        found = self.stacks.read() | head
+        return {name: found[name] for name in self.parameters}
+
+    def _adapter_parameters(self) -> tuple[dict[str, nn.Parameter], dict[str, nn.Parameter]]:
+        """The trainable parameters and the frozen extras, under the names that PEFT saves."""
+        trainable, frozen = {}, {}
+        for name, parameter in self.peft.named_parameters():
+            if parameter.requires_grad:
+                trainable[name.replace(".modules_to_save", "").replace(".default", "")] = parameter
+            elif name.removeprefix(PEFT_PREFIX).replace(".base_layer", "") in self._missing:
+                frozen[name] = parameter
+        return trainable, frozen
+
+    def _draw_missing_backbone(self, base: Any) -> None:
+        """Draw a missing pooler from its name alone, so that every process has the same one."""
+        missing = [name for name in self._missing if name.split(".")[0] not in self._heads]
+        if lost := [name for name in missing if ".pooler." not in name]:
+            raise UserError(f"{self.spec.model} lacks weights: {listing(sorted(lost), 3)}.")
+        for name in missing:
+            weight = base.get_parameter(name)
+            if weight.ndim == 2:
+                weight.data.copy_(self._random_weight(weight, name))
+
+    def _random_weight(self, like: Tensor, *seed: int | str) -> Tensor:
+        spread = getattr(self.pretrained.config, "initializer_range", 0.02)
+        # Values that bfloat16 holds exactly are the same at every precision.
+        return torch.from_numpy(stream(*seed).normal(0, spread, like.shape)).bfloat16().float()
+
+
+class ModelSlot:
+    """Room for one model, so that the next run or request that needs the same one finds it."""
+
+    def __init__(self) -> None:
+        self._model: LoraModel | None = None
+
+    def get(self, spec: ModelSpec) -> LoraModel:
+        if self._model is None or self._model.spec != spec:
+            self._model = None  # two may not fit
+            self._model = LoraModel(spec)
+        return self._model

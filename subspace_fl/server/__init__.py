@@ -1,0 +1,1 @@
+"""What runs on the server: a run and its rounds, on plain values."""

@@ -1,0 +1,80 @@
+"""Scoring each round's adapter, on the server's rows or from the clients' sums."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from subspace_fl.common.console import log
+from subspace_fl.common.errors import UserError
+from subspace_fl.config.keys import Rules
+from subspace_fl.model.adapter import Adapter
+from subspace_fl.runs.checkpoint import State
+from subspace_fl.tasks.base import Task
+from subspace_fl.transport.messages import Reply, Request
+
+Scores = dict[str, Any]
+
+
+class Evaluation:
+    def __init__(
+        self,
+        rules: Rules,
+        task: Task,
+        score_here: Callable[[Adapter], Scores],
+        record: Callable[[State, Scores], None],
+    ) -> None:
+        self._rules, self._task, self._score_here, self._record = rules, task, score_here, record
+        self._owed: tuple[State, Scores] | None = None
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether a round's record waits for the clients' sums."""
+        return self._owed is not None
+
+    def begin(self, state: State) -> None:
+        rules = self._rules
+        last = state.round == rules.num_server_rounds
+        due = last or (rules.eval_every > 0 and state.round % rules.eval_every == 0)
+        scores = self._score_here(state.adapter) if due else {}
+        if not all(map(math.isfinite, scores.values())):
+            raise UserError(f"The loss is not finite in round {state.round}. Lower learning-rate.")
+        if due and rules.evaluation == "federated":
+            self._owed = state, scores
+        else:
+            self._record(state, scores)
+
+    def joined_with(self, requests: dict[int, Request], present: list[int]) -> dict[int, Request]:
+        """One request for each client, since a message costs a node a round trip."""
+        if not self._owed:
+            return requests
+        state = self._owed[0]
+        return {
+            k: replace(requests.get(k, Request(k, state.round)), evaluate=state.adapter)
+            for k in present
+        }
+
+    def finish(self, replies: Mapping[int, Reply], names: Mapping[int, str]) -> None:
+        if not self._owed:
+            return
+        if pooled := self._pool({names[k]: replies[k] for k in sorted(replies)}):
+            (state, scores), self._owed = self._owed, None
+            self._record(state, pooled | scores)
+
+    def _pool(self, replies: Mapping[str, Reply]) -> Scores:
+        """Scores over all clients' rows and by client; empty if no client had any."""
+        keys = ("rows", "count", "loss-sum", *self._task.tallies)
+        usable, missing = {}, {}
+        for name, reply in replies.items():
+            if not all(0 <= reply.sums.get(key, -1) < math.inf for key in keys):
+                missing[name] = (
+                    reply.failure or "NaN, infinity or a negative count in its evaluation"
+                )
+                log.warning("evaluation without %s: %s", name, missing[name])
+            elif reply.sums["rows"] and reply.sums["count"]:
+                usable[name] = reply.sums
+        if not usable:
+            return {}
+        total = {key: sum(sums[key] for sums in usable.values()) for key in keys}
+        each = {name: {"rows": s["rows"], **self._task.metrics(s)} for name, s in usable.items()}
+        return {**self._task.metrics(total), "by_client": each, "not_evaluated": missing}

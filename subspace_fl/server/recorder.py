@@ -1,0 +1,93 @@
+"""Keeping what each round produced: on disk, on the terminal and in the trackers."""
+
+import time
+from typing import Any
+
+from subspace_fl.common import files
+from subspace_fl.common.console import duration, log
+from subspace_fl.experiment import Recipe
+from subspace_fl.model.lora import LoraModel
+from subspace_fl.runs import peft_folder, resuming
+from subspace_fl.runs.checkpoint import State, write_checkpoint
+from subspace_fl.runs.folder import RunFolder
+from subspace_fl.server.trackers import open_trackers, require_trackers
+
+SHOWN = {
+    "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.3f}",
+    "perplexity": "perplexity {:.2f}",
+    "train_loss": "train loss {:.3f}",
+    "basis_overlap": "overlap {:.4f}",
+    "update_cancellation_ratio": "uncancelled {:.2f}",
+}
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: RunFolder,
+        recipe: Recipe,
+        model: LoraModel,
+        inputs: resuming.Inputs,
+        start: State,
+        unused_keys: list[str],
+    ) -> None:
+        self._folder, self._recipe, self._model, self._data = folder, recipe, model, inputs.data
+        # A deployed server is not told what the data is.
+        self._card = peft_folder.card_settings(recipe, unused_keys + ["data"] * (not inputs.data))
+        output = recipe.config.output
+        require_trackers(output.trackers)
+        if output.resume:
+            log.info("%-10s from round %d", "resuming", start.round)
+        resuming.begin(folder, recipe.config, inputs, start.round)
+        peft_folder.write_description(folder.adapter_path, recipe, model)
+        self._trackers = open_trackers(output.trackers, folder, start.round)
+        self._first: tuple[int, float] | None = None
+
+    def save(self, state: State) -> None:
+        """Make a round's result safe, before it is evaluated."""
+        write_checkpoint(self._folder.checkpoint_path, state)
+        peft_folder.write_weights(self._folder.adapter_path, self._model, state.adapter)
+
+    def record(self, state: State, scores: dict[str, Any]) -> None:
+        row = {"round": state.round, **scores, **state.metrics}
+        if state.round in (0, self._recipe.rules.num_server_rounds):
+            self._keep_generations(state)
+        if scores:
+            folder, task = self._folder.adapter_path, self._recipe.task
+            peft_folder.write_card(folder, task, self._model, self._card, state.round, scores)
+        files.append_line(self._folder.metrics_path, row)
+        for tracker in self._trackers:
+            tracker.log(state.round, {k: v for k, v in row.items() if isinstance(v, int | float)})
+        self._show(row)
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.close()
+
+    def _show(self, row: dict[str, Any]) -> None:
+        total, now = self._recipe.rules.num_server_rounds, time.monotonic()
+        parts = [f"round {row['round']:>{len(str(total))}}/{total}"]
+        parts += [form.format(row[key]) for key, form in SHOWN.items() if row.get(key) is not None]
+        self._first = self._first or (row["round"], now)
+        if done := row["round"] - self._first[0]:
+            elapsed = now - self._first[1]
+            parts.append(
+                f"[{duration(elapsed)}, {duration(elapsed / done * (total - row['round']))} left]"
+            )
+        log.info("%s", "  ".join(parts))
+
+    def _keep_generations(self, state: State) -> None:
+        if self._data is None:
+            return
+        self._model.load(state.adapter, self._recipe.lora.lora_alpha)
+        if not (samples := self._recipe.task.samples(self._model, self._data.evaluation)):
+            return
+        path = self._folder.path / "generations.json"
+        earlier = files.read_json(path) if state.round and path.exists() else [{} for _ in samples]
+        when = "after" if state.round else "before"
+        merged = [
+            old | {"prompt": prompt, "reference": reference, when: answer}
+            for old, (prompt, reference, answer) in zip(earlier, samples, strict=True)
+        ]
+        files.write_json(path, merged)

@@ -1,0 +1,151 @@
+"""A run on the server: from a config and a claimed folder, through the rounds, to its result."""
+
+import hashlib
+from contextlib import closing
+from dataclasses import replace
+
+from subspace_fl import experiment
+from subspace_fl.common import paths
+from subspace_fl.common.console import log
+from subspace_fl.common.errors import UserError
+from subspace_fl.config.keys import Policy
+from subspace_fl.config.run_config import DEFAULTS, Config, keys_that
+from subspace_fl.data.federated import FederatedData
+from subspace_fl.experiment import summary
+from subspace_fl.model.adapter import Adapter
+from subspace_fl.model.loading import adapter_sizes
+from subspace_fl.model.lora import ModelSlot
+from subspace_fl.runs import peft_folder, resuming
+from subspace_fl.runs.checkpoint import State, read_checkpoint
+from subspace_fl.runs.folder import RunFolder
+from subspace_fl.server import diagnostics, method_code, warm_start
+from subspace_fl.server.evaluation import Evaluation
+from subspace_fl.server.method import Method
+from subspace_fl.server.recorder import Recorder
+from subspace_fl.server.rounds import Rounds
+from subspace_fl.tasks import task_class, task_with_classes
+from subspace_fl.training import loop
+from subspace_fl.transport.clients import Clients
+from subspace_fl.transport.messages import Briefing
+
+
+class Run:
+    """Making one reads the data and the model, and checks them. It writes nothing yet."""
+
+    def __init__(
+        self, config: Config, folder: RunFolder, method: Method, slot: ModelSlot, *, simulated: bool
+    ) -> None:
+        self.folder, self.method = folder, method
+        self._given_labels = config.reading.labels
+        if method.has_momentum and config.rules.server_momentum == "auto":
+            config = config.replace(server_momentum=0)
+        config, history = warm_start.adopt_settings(config, folder), folder.history()
+        self.data: FederatedData | None = None  # a deployed server has none
+        if simulated:
+            if not folder.trained_rows_path.exists() and not history.legacy:
+                history = warm_start.history(config.lora.init_adapter)
+            self.recipe, self.data = experiment.prepare(config, history)
+            summary.log_data(self.recipe, self.data)
+            summary.log_clients(self.recipe, self.data)
+            if config.rules.min_replies > (count := len(self.data.client_names)):
+                raise UserError(f"min-replies is above the number of clients, {count}.")
+        else:
+            self.recipe = experiment.settle(_for_deployment(config), history)
+
+        spec = self.recipe.model
+        adapter_sizes(spec, config.lora.rank)  # checks the rank before the weights are loaded
+        if not simulated:  # it needs the model only for its shapes and its fingerprint
+            spec = replace(spec, machine=replace(spec.machine, device="cpu", quantize=False))
+        self.model = slot.get(spec)
+        log.info(
+            "%-10s %s for %s, on %s",
+            "model",
+            spec.model,
+            self.recipe.task.name,
+            self.model.describe(),
+        )
+        self._inputs = resuming.Inputs(self.data, self.model.fingerprint, self._digests())
+        resuming.check_unchanged(folder, self.recipe.config, self._inputs)
+        self._saved = read_checkpoint(folder.checkpoint_path)
+
+    @property
+    def briefing(self) -> Briefing:
+        folder, keys = self.folder, self.recipe.config.as_dict()
+        return Briefing(
+            folder.run_id, keys, folder.format, self.model.fingerprint, paths.code_digest()
+        )
+
+    def restore_if_finished(self) -> bool:
+        """If no round is left, write the adapter's folder again, in case it was lost or damaged."""
+        rounds = self.recipe.rules.num_server_rounds
+        if not self._saved or all(row["round"] < rounds for row in self.folder.metrics()):
+            return False
+        peft_folder.write_description(self.folder.adapter_path, self.recipe, self.model)
+        peft_folder.write_weights(self.folder.adapter_path, self.model, self._saved.adapter)
+        log.info("All %d rounds are done already.", rounds)
+        return True
+
+    def carry_out(self, clients: Clients, unused_keys: list[str]) -> None:
+        recipe, method = self.recipe, self.method
+        method.check_ranks(clients.ranks.values(), recipe.lora.rank)
+        state = self._saved or self._first_state()
+        recorder = Recorder(self.folder, recipe, self.model, self._inputs, state, unused_keys)
+        evaluation = Evaluation(recipe.rules, recipe.task, self._score_here, recorder.record)
+        with closing(recorder):
+            alpha = recipe.lora.lora_alpha
+            Rounds(recipe.rules, recipe.seed, alpha, method, clients, evaluation, recorder).run(
+                state
+            )
+
+    def _first_state(self) -> State:
+        model, task, lora = self.model, self.recipe.task, self.recipe.lora
+        adapter = model.new_adapter(lora.rank, self.recipe.seed)
+        model.load(adapter, lora.lora_alpha)
+        adapter |= task.first_head(model, self.recipe.schedule)
+        if lora.init_adapter:
+            adapter = warm_start.load_onto(
+                adapter, lora.init_adapter, model, task, self._given_labels
+            )
+        else:
+            adapter = self.method.initialize(adapter)
+        undefined = dict.fromkeys((*diagnostics.KEYS, "penalty_gradient_share", "train_loss"))
+        nothing_yet = {"examples": 0, "bytes_down": 0, "bytes_up": 0, "clients": [], "dropped": {}}
+        return State(0, adapter, undefined | nothing_yet)
+
+    def _score_here(self, adapter: Adapter) -> dict[str, float]:
+        if self.data is None:
+            return {}
+        task = self.recipe.task
+        scores: dict[str, float] = {}
+        parts = {} if self.recipe.rules.evaluation == "federated" else {"": self.data.evaluation}
+        self.model.load(adapter, self.recipe.lora.lora_alpha)
+        for prefix, rows in (parts | {"validation_": self.data.validation}).items():
+            if len(rows):
+                found = task.metrics(loop.evaluate(self.model, task, rows))
+                scores |= {prefix + key: value for key, value in found.items()}
+        return scores
+
+    def _digests(self) -> dict[str, str | None]:
+        stores = self.data.stores if self.data else {}
+        template = repr(self.recipe.task.tokenizer.chat_template).encode()
+        return {
+            **{key: stores[key].digest if key in stores else None for key in ("data", "eval-data")},
+            "init-adapter": warm_start.digest(self.recipe.lora.init_adapter),
+            "the strategy's code": method_code.digest(type(self.method)),
+            "the model's chat template": hashlib.sha256(template).hexdigest(),
+        }
+
+
+def _for_deployment(config: Config) -> Config:
+    """The server has no data, so the run config must say what the data would have."""
+    for key in keys_that(Policy.SIMULATED):
+        if config.as_dict()[key] != DEFAULTS[key]:
+            raise UserError(f"{key} is for simulations. A node's operator sets its data and rank.")
+    if config.rules.evaluation == "central":
+        raise UserError("A deployed server has no data, so evaluation cannot be 'central'.")
+    task, labels = config.basics.task, config.reading.labels
+    if task == "auto" and labels:
+        task = task_with_classes()
+    if task == "auto" or (task_class(task).has_classes and len(labels) < 2):
+        raise UserError("A deployed run needs task, and for classification also its labels.")
+    return config.replace(task=task, evaluation="federated")

@@ -1,0 +1,237 @@
+"""What a task is: its columns, rows, head, loss, metrics and predictions."""
+
+import enum
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from subspace_fl.common.batching import in_batches
+from subspace_fl.common.errors import DataError
+from subspace_fl.config.keys import Reading, Schedule
+from subspace_fl.model.adapter import Adapter
+from subspace_fl.model.forward import Example, Scorer
+from subspace_fl.model.hardware import memory_advice
+from subspace_fl.tasks.base.columns import Header
+from subspace_fl.tasks.base.rows import Row
+
+if TYPE_CHECKING:  # a wrong column is reported before Transformers is imported
+    from subspace_fl.model.lora import LoraModel
+    from subspace_fl.model.pretrained import Pretrained
+
+CHARACTERS_PER_TOKEN = 32  # far more than any text has on average
+EVALUATION_CHUNK = 4096  # rows held in memory, and sorted by length, at a time
+Parser = Callable[[Sequence[Any]], Row]
+
+
+class Fit(enum.IntEnum):
+    """How well a file's columns fit a task. Above LIKELY, no lesser one is tried."""
+
+    NO, POSSIBLE, LIKELY, NAMED, UNIQUE = range(5)
+
+
+class Query(NamedTuple):
+    """One input from the command line."""
+
+    text: str
+    pair: str = ""
+    choices: Sequence[str] = ()
+    system: str = ""
+
+
+@dataclass(frozen=True)
+class Scores:
+    loss: Tensor  # summed over `count` rows, or answer tokens
+    count: int
+    tallies: Mapping[str, Tensor] = field(default_factory=dict)  # further sums for the metrics
+    logits: Tensor | None = None  # (rows, classes or choices)
+
+
+class HeadTrainer(Protocol):
+    """A task's own way to train its output layer's `weight`, in place of AdamW."""
+
+    weight: Tensor
+    scorer: Scorer
+
+    def step(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    tokenizer: Any
+    max_length: int
+    causal: bool
+    base_stop_ids: Sequence[int] = ()
+    labels: Sequence[str] = ()
+
+    has_classes: ClassVar[bool] = False
+    head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
+    server_momentum: ClassVar[float] = 0.0
+    tallies: ClassVar[tuple[str, ...]] = ()  # the names in `Scores.tallies`
+    takes: ClassVar[tuple[str, ...]] = ("text", "pair")  # of a `Query`
+    card_note: ClassVar[str]
+
+    @property
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2].replace("_", "-")
+
+    # Columns and rows.
+
+    @staticmethod
+    @abstractmethod
+    def fit(header: Header, reading: Reading) -> Fit: ...
+
+    @staticmethod
+    @abstractmethod
+    def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
+        """Without `labelled`, as for predictions, labels and answers are not read."""
+
+    @staticmethod
+    @abstractmethod
+    def row_for(query: Query) -> Row: ...
+
+    # Tokens.
+
+    @staticmethod
+    def tokenizer_for(base: "Pretrained", *, legacy: bool) -> Any:
+        """The one that trains, and is saved with the result."""
+        return base.tokenizer
+
+    @abstractmethod
+    def encode(self, rows: Sequence[Any]) -> list[Example]: ...
+
+    def digest(self) -> str:
+        """Changes with anything about the tokenizer that can change a row's tokens."""
+        tokenizer = self.tokenizer
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            backend.no_truncation()  # these two are left over from the last call
+            backend.no_padding()
+            rules = backend.to_str()
+        else:
+            rules = repr((sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs))
+        around = tokenizer.special_tokens_map, tokenizer.chat_template, self.base_stop_ids
+        options = tokenizer.truncation_side, tokenizer.split_special_tokens, self.causal
+        versions = version("transformers"), version("tokenizers")
+        return hashlib.sha256(repr((rules, around, options, versions)).encode()).hexdigest()
+
+    def show(self, example: Example, texts: Sequence[str]) -> list[str]:
+        """Lines for `check`, from the text of each of the example's sequences."""
+        return [f"  {text}" for text in texts]
+
+    # The head.
+
+    @staticmethod
+    @abstractmethod
+    def auto_class(base: "Pretrained") -> str:
+        """The name of the Transformers class that gives this base model the task's head."""
+
+    def first_head(self, model: "LoraModel", schedule: Schedule) -> Adapter:
+        """Tensors that start better than the random ones of the adapter that is loaded."""
+        return {}
+
+    def adopt_head(self, model: "LoraModel", saved: Adapter, names: Sequence[str]) -> Adapter:
+        """What this run can use of another's adapter, whose classes have these `names`."""
+        return saved
+
+    def head_trainer(
+        self, model: "LoraModel", first: Iterator[Example], counts: np.ndarray, schedule: Schedule
+    ) -> HeadTrainer | None:
+        """`first` has a client's rows in their training order, and `counts` each class's."""
+        return None
+
+    # The loss and the metrics.
+
+    @abstractmethod
+    def score(self, model: Scorer, examples: Sequence[Example]) -> Scores: ...
+
+    def pieces(self, example: Example) -> list[Example]:
+        """Parts of the example whose losses add up, and which need not share a pass."""
+        return [example]
+
+    def count(self, example: Example) -> int:
+        """The example's share in a mean loss."""
+        return 1
+
+    @staticmethod
+    def metrics(sums: Mapping[str, float]) -> dict[str, float]:
+        """Means from the sums that `training.loop.evaluate` returns."""
+        return {
+            "loss": sums["loss-sum"] / sums["count"],
+            "accuracy": sums["correct"] / sums["rows"],
+        }
+
+    def score_rows(
+        self, model: "LoraModel", rows: Sequence[Example]
+    ) -> Iterator[tuple[list[int], Scores]]:
+        """The scores of all rows, pass by pass, each with the row numbers that it holds."""
+        model.module.eval()
+        for start in range(0, len(rows), EVALUATION_CHUNK):
+            numbers = range(start, min(start + EVALUATION_CHUNK, len(rows)))
+            pieces = [(number, piece) for number in numbers for piece in self.pieces(rows[number])]
+            for group in model.forward.passes([piece for _, piece in pieces]):
+                with torch.no_grad(), memory_advice():
+                    scores = self.score(model.forward, [pieces[index][1] for index in group])
+                yield [pieces[index][0] for index in group], scores
+
+    # Using the result.
+
+    @abstractmethod
+    def predict(
+        self, model: "LoraModel", rows: Sequence[Any], new_tokens: int
+    ) -> Iterator[tuple[dict[str, Any], Example]]:
+        """For each row, the prediction and the tokens that it was made from."""
+
+    def samples(self, model: "LoraModel", rows: Sequence[Example]) -> list[tuple[str, str, str]]:
+        """(prompt, reference, the model's answer) for a few rows, where scores say too little."""
+        return []
+
+    def prepare_export(self, merged: Any) -> None:  # noqa: B027
+        """Put into a Transformers model's config what it needs in order to be served alone."""
+
+    # For the tasks' own use.
+
+    def _best(self, model: "LoraModel", examples: Sequence[Example]) -> list[tuple[int, float]]:
+        """For each example, the place of its highest logit and that one's probability."""
+        found: dict[int, tuple[int, float]] = {}
+        for numbers, scores in self.score_rows(model, examples):
+            assert scores.logits is not None
+            chances, picks = scores.logits.cpu().softmax(1).max(1)
+            for row, number in enumerate(numbers):
+                found[number] = int(picks[row]), float(chances[row])
+        return [found[number] for number in range(len(examples))]
+
+    def _clip(self, text: str) -> str:
+        """A huge text's two ends, each far beyond `max_length`. All of it would take gigabytes."""
+        kept = CHARACTERS_PER_TOKEN * self.max_length
+        return text if len(text) <= 2 * kept else text[:kept] + text[-kept:]
+
+    def _encode_for_head(self, rows: Sequence[tuple[str, ...]]) -> list[Example]:
+        """Texts or pairs, as the tokenizer joins them. The longer of a pair is cut first."""
+        clipped = (tuple(map(self._clip, row)) for row in rows)
+        options = {"return_token_type_ids": True, "return_attention_mask": False}
+        examples = []
+        for batch in in_batches(clipped, lambda row: sum(map(len, row))):
+            whole = self.tokenizer([row if len(row) > 1 else row[0] for row in batch], **options)
+            for row, ids, types in zip(batch, whole.input_ids, whole.token_type_ids, strict=True):
+                if truncated := len(ids) > self.max_length:
+                    cut = self.tokenizer(
+                        *row, truncation=True, max_length=self.max_length, **options
+                    )
+                    ids, types = cut.input_ids, cut.token_type_ids
+                if not ids:
+                    raise DataError("the tokenizer finds no tokens in it")
+                examples.append(Example([np.array(ids)], [np.array(types)], truncated=truncated))
+        return examples
+
+
+def pick_one(logits: Tensor, examples: Sequence[Example]) -> Scores:
+    """Cross-entropy and accuracy of choosing among each row's logits."""
+    targets = torch.tensor([row.target for row in examples]).to(logits.device, non_blocking=True)
+    loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    return Scores(loss, len(examples), {"correct": (logits.argmax(1) == targets).sum()}, logits)

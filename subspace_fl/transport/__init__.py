@@ -1,0 +1,1 @@
+"""Carrying requests and replies: in one process, on Flower's Ray, or between machines."""
