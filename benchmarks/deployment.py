@@ -1,101 +1,95 @@
-"""Time a deployed round with almost no training beside Flower carrying two plain arrays.
+"""Time a deployed round with one example: masked, unmasked, and in another version.
 
-python benchmarks/deployment.py    # RoBERTa-large, two nodes, TLS, the proxy and a database
+    python benchmarks/deployment.py [CLONE]    # CLONE holds version 0.2, to time beside this one
+
+RoBERTa-large, two nodes, TLS, the proxy and a database. Then masking alone, at a larger size.
 """
 
 import json
+import os
+import resource
 import subprocess
 import sys
 import time
 
-import tomli_w
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from subspace_fl.deploy.rehearsal import LocalFederation
+from subspace_fl.deploy.submit import submit
+from subspace_fl.privacy import masking
+from subspace_fl.privacy.roster import Roster
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.transport import launcher
 
-MODEL, ROUNDS, NODES = "FacebookAI/roberta-large", 2, ("north", "south")
-PLAIN_APP = """
-import pathlib, time
-import numpy as np
-from flwr.app import ArrayRecord, Message, RecordDict
-from flwr.clientapp import ClientApp
-from flwr.serverapp import ServerApp
-
-client = ClientApp()
-server = ServerApp()
-
-@client.train()
-def echo(message, context):
-    received = message.content["arrays"].to_numpy_ndarrays()
-    arrays = [array + np.float32(np.random.rand()) for array in received]
-    return Message(RecordDict({{"arrays": ArrayRecord(arrays)}}), reply_to=message)
-
-@server.main()
-def main(grid, context):
-    started = time.perf_counter()
-    for _ in range({rounds}):
-        arrays = list(np.random.rand(2, {numbers} // 2).astype("f4"))
-        content = RecordDict({{"arrays": ArrayRecord(arrays)}})
-        messages = [Message(content, node, "train") for node in grid.get_node_ids()]
-        replies = grid.send_and_receive(messages)
-        assert [reply.has_content() for reply in replies] == [True, True]
-    pathlib.Path({result!r}).write_text(str((time.perf_counter() - started) / {rounds}))
-"""
-STOCK_LOAD = f"""
-import peft, transformers
-transformers.logging.set_verbosity_error()
-transformers.AutoTokenizer.from_pretrained({MODEL!r})
-base = transformers.AutoModelForMultipleChoice.from_pretrained({MODEL!r})
-peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", target_modules="all-linear"))
+MODEL, ROUNDS, NODES = "FacebookAI/roberta-large", 5, ("north", "south")
+KEYS = {"model": MODEL, "task": "multiple-choice", "num-server-rounds": ROUNDS, "eval-every": 0}
+KEYS |= {"max-local-examples": 1}
+ROWS = 24
+LLAMA_8B_NUMBERS = 20_971_520  # at rank 8, on every linear layer
+VERSION_0_2 = """
+import json, sys
+from subspace_fl.deploy.rehearsal import LocalFederation
+from subspace_fl.flower import launcher
+data, keys, nodes = map(json.loads, sys.argv[1:])
+with launcher.scratch_space() as (scratch, services):
+    local = LocalFederation(scratch, services, nodes)
+    for name in nodes:
+        local.start_node(name, data, OMP_NUM_THREADS="1")
+    launcher.flwr_run(local.app, local.run_arguments(keys), local.env)
 """
 
 
-def time_ours(federation):
-    folder = RunFolder(federation.folder / "run")
-    keys = {"model": MODEL, "task": "multiple-choice", "num-server-rounds": ROUNDS, "eval-every": 0}
-    keys |= {"max-local-examples": 1, "output-dir": str(folder.path)}
-    if not launcher.flwr_run(federation.app, federation.run_arguments(keys), federation.env):
-        sys.exit("The run failed.")
-    return folder.progress()["seconds"] / ROUNDS, folder.metrics()[1]["bytes_up"] // 4 // len(NODES)
+def seconds_a_round(folder):
+    return RunFolder(folder).progress()["seconds"] / ROUNDS
 
 
-def time_plain(federation, numbers):
-    (app := federation.folder / "plain").mkdir()
-    (app / "app.py").write_text(
-        PLAIN_APP.format(rounds=ROUNDS, numbers=numbers, result=str(app / "seconds"))
+def time_rounds(clone):
+    found = {}
+    with launcher.scratch_space() as (scratch, services):
+        rows = ({"ctx": f"row {n}", "endings": ["b", "c"], "label": 0} for n in range(ROWS))
+        (data := scratch / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        if clone:
+            arguments = str(data), KEYS | {"output-dir": str(scratch / "old")}, NODES
+            command = [sys.executable, "-c", VERSION_0_2, *map(json.dumps, arguments)]
+            subprocess.run(command, cwd=clone, env=os.environ | {"PYTHONPATH": clone}, check=True)
+            found["version 0.2"] = seconds_a_round(scratch / "old")
+        local = LocalFederation(scratch, services)
+        local.add_sites({name: {"data": str(data)} for name in NODES}, [MODEL])
+        for name in NODES:
+            file = scratch / name / "node.toml"
+            file.write_text(file.read_text().replace("unmasked = false", "unmasked = true"))
+            local.start_node(name, OMP_NUM_THREADS="1")
+        for name, masked in (("masked", True), ("unmasked", False)):
+            submit(
+                local.kit,
+                KEYS | {"secure-sum": masked, "output-dir": str(scratch / name)},
+                local.env,
+            )
+            found[name] = seconds_a_round(scratch / name)
+    first = next(iter(found.values()))
+    print("; ".join(f"{name} {taken:.1f} s, {taken / first:.2f}" for name, taken in found.items()))
+
+
+def time_masking(count=50):
+    keys = {f"site{number}": Ed25519PrivateKey.generate() for number in range(count)}
+    roster = Roster(sites={name: key.public_key().public_bytes_raw() for name, key in keys.items()})
+    members = [masking.Member(name, key, roster, roster.majority) for name, key in keys.items()]
+    pairs = [(masking.Masker(terms=bytes(32)), member) for member in members]
+    adverts = [masker.advertise(member, 8) for masker, member in pairs]
+    (ours, me), names = pairs[0], list(keys)
+    boxes = {peer.name: theirs.share(peer, adverts)[me.name] for theirs, peer in pairs[1:]}
+    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    ours.share(me, adverts)
+    ours.mask(me, bytes(32), boxes, vector := np.ones(LLAMA_8B_NUMBERS, np.int64))
+    vector.tobytes()
+    ours.confirm(me, names)
+    extra = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
+    print(
+        f"{count} nodes, Llama-8B's shapes: {time.perf_counter() - started:.1f} s, {extra:.0f} MB"
     )
-    table = {
-        "publisher": "subspace-fl",
-        "components": {"serverapp": "app:server", "clientapp": "app:client"},
-    }
-    project = {"project": {"name": "plain", "version": "1.0.0"}, "tool": {"flwr": {"app": table}}}
-    (app / "pyproject.toml").write_text(tomli_w.dumps(project))
-    launcher.flwr_run(app, [], federation.env)
-    return float((app / "seconds").read_text())
-
-
-def time_model_load(env):
-    started = time.perf_counter()
-    for process in [subprocess.Popen([sys.executable, "-c", STOCK_LOAD], env=env) for _ in NODES]:
-        process.wait()
-    return time.perf_counter() - started
 
 
 if __name__ == "__main__":
-    with launcher.scratch_space() as (scratch, services):
-        local = LocalFederation(scratch, services, NODES)
-        local.env["OMP_NUM_THREADS"] = "1"
-        rows = ({"ctx": f"row {n}", "endings": ["b", "c"], "label": 0} for n in range(12))
-        (data := scratch / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        for name in NODES:
-            local.start_node(name, data)
-        ours, size = time_ours(local)
-        plain, load = time_plain(local, size), time_model_load(local.env)
-    print(
-        f"a round: {ours:.1f} s; two plain arrays: {plain:.1f} s; a stock model load: {load:.1f} s"
-    )
-    print(
-        f"{ours / (plain + load):.2f} of their sum; {(ours - load) / plain:.2f} of the arrays' "
-        "time after the load"
-    )
+    time_masking()
+    time_rounds(os.path.abspath(sys.argv[1]) if sys.argv[1:] else None)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 NEGLIGIBLE = 1e-6  # of the largest singular value: float32 rounding
 PEFT_ROW_NORM = 3**-0.5
+# Directions this much weaker than B's strongest are float32 rounding, not column space.
+RANK_TOLERANCE = 1e-5
 GRAM_ELEMENTS = 2**21  # bounds the memory of `movement_gram` at any number of clients
 
 
@@ -143,3 +145,20 @@ def _project_dense(pair: Factors, rank: int) -> Factors:
     dense = (pair.b @ pair.a).double()
     basis = torch.linalg.eigh(dense @ dense.T).eigenvectors[:, -rank:]
     return Factors(basis.to(pair.b.dtype), (basis.T @ dense).to(pair.a.dtype))
+
+
+def basis_overlap(b: Tensor, other: Tensor) -> Tensor:
+    """‖Qᵀ·Q_other‖ / √(the smaller rank), where Q spans B; NaN where a B is zero."""
+    q, rank = _column_basis(b)
+    other_q, other_rank = _column_basis(other)
+    overlap = torch.linalg.matrix_norm(q.mT @ other_q)
+    return (overlap / torch.minimum(rank, other_rank).sqrt()).clamp(max=1)
+
+
+def _column_basis(b: Tensor) -> tuple[Tensor, Tensor]:
+    """Orthonormal columns that span B's, padded with zero columns, and how many there are."""
+    b = b.double()
+    values, vectors = torch.linalg.eigh(b.mT @ b)
+    kept = values > RANK_TOLERANCE**2 * values[..., -1:]
+    whitening = vectors * torch.where(kept, values.rsqrt(), 0)[..., None, :]
+    return b @ whitening, kept.sum(-1).double()

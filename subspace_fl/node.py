@@ -1,12 +1,8 @@
-"""`python -m subspace_fl.node KEY=VALUE...`, which a node's start script calls."""
+"""The start script in a kit of version 0.2 calls this, and so stops before it starts a node."""
 
 import sys
 
-from subspace_fl.client.node import node_config_file
-from subspace_fl.common.errors import UserError
+from subspace_fl.common.errors import OLD_KIT
 
 if __name__ == "__main__":
-    try:
-        print(node_config_file(sys.argv[1:]))
-    except UserError as error:
-        sys.exit(f"Error: {error}")
+    sys.exit(f"Error: {OLD_KIT}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Objective:
     that share of the task's gradient, in norm.
     """
 
-    trained_factors: str = "ab"
+    trained_factors: Literal["a", "b", "ab"] = "ab"
     mu: float = 0.0
     a_pull: float = 0.0
     b_pull: float = 0.0

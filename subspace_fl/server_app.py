@@ -51,7 +51,11 @@ def main(grid: Grid, context: Context) -> None:
             return Simulation(
                 data.client_names, data.client_ranks(), grid, run.briefing, warming_up
             )
-        nodes = Deployment(grid, run.briefing, rules.round_timeout)
+
+        def check_rank(rank: int) -> None:
+            run.method.check_ranks([rank], run.recipe.lora.rank)
+
+        nodes = Deployment(grid, run.briefing, rules.round_timeout, check_rank)
         nodes.assemble(max(rules.min_nodes, rules.min_replies), resuming=run.folder.started)
         return nodes
 

@@ -19,7 +19,14 @@ for command in (
     *(training.run, training.check),
     *(using.evaluate, using.predict, using.export),
     *(research.compare, research.report),
-    *(federation.prepare, federation.rehearse),
+    *(
+        federation.prepare,
+        federation.admit,
+        federation.dismiss,
+        federation.renew,
+        federation.submit,
+    ),
+    *(federation.join, federation.pin, federation.node, federation.audit, federation.rehearse),
 ):
     app.command()(command)
 

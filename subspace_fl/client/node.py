@@ -1,51 +1,147 @@
-"""A deployed node's side of a run: what its operator decides, and what may leave it."""
+"""A deployed node: every message that it is sent, and all that it lets out in return."""
 
 import hashlib
-import re
-from collections.abc import Mapping
+import math
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tomli_w
-
+from subspace_fl.client import record
+from subspace_fl.client.home import Home
 from subspace_fl.common import paths
-from subspace_fl.common.errors import DataError, UserError, suggest
-from subspace_fl.config.keys import Policy
-from subspace_fl.config.run_config import (
-    DEFAULTS,
-    Config,
-    keys_that,
-    parse,
-    split_assignment,
-    with_absolute_paths,
-)
-from subspace_fl.data.sources import find_sources
+from subspace_fl.common.console import log
+from subspace_fl.common.errors import DataError, Refusal, UserError
+from subspace_fl.common.seeds import node_number
+from subspace_fl.config.formats import History
+from subspace_fl.config.run_config import Config, parse
+from subspace_fl.privacy.masking import Masker
+from subspace_fl.transport import wire
+from subspace_fl.transport.wire import About, Answer, Ask, Packet
 
-NAME = re.compile(r"\w[\w.-]{0,63}")
-NODE_KEYS = ("name", *keys_that(Policy.NODE))
+if TYPE_CHECKING:  # most steps need no model library
+    from subspace_fl.client.host import Host
+    from subspace_fl.client.work import Client
 
-
-class NodeConfigError(UserError):
-    """Says nothing of the node's files, so the server may see it."""
+FULL = "its folder has reached the size that its policy allows"
 
 
-class DataChangedError(NodeConfigError):
+class DataChangedError(Refusal):
     pass
 
 
-def node_config(run: Config, operator: Mapping[str, Any]) -> Config:
-    """The run as this node carries it out: on its own data, as one client."""
-    _check_keys(operator)
-    if "model" not in operator and (
-        not paths.is_hub_id(run.basics.model) or Path(run.basics.model).exists()
-    ):
-        raise NodeConfigError("the run's model is a folder, so its --node-config must name a model")
-    if int(operator.get("rank", 1)) > run.lora.rank:
-        raise NodeConfigError(f"its rank is above the run's, which is {run.lora.rank}")
-    values = run.as_dict() | {key: DEFAULTS[key] for key in keys_that(Policy.PRIVATE)}
-    values |= {"partitioner": "iid", "num-clients": 1}
-    values |= {key: value for key, value in operator.items() if key != "name"}
-    return with_absolute_paths(parse(values), Path.cwd())
+class Node:
+    def __init__(self, folder: Path, *, runs_submitted_code: bool = False) -> None:
+        self._folder, self._runs_submitted_code = folder, runs_submitted_code
+        self._host: Host | None = None
+        self.masker: Masker | None = None  # of the one sum that is under way
+
+    def answer(self, packet: Packet | Refusal) -> Packet:
+        """Never raises for what it is sent. Its answer is in the record before it is returned."""
+        home, ask = Home(self._folder), None
+        if home.is_full():
+            return wire.pack(Answer(failure=FULL))  # the one answer that cannot be noted
+        facts: dict[str, Any] = {}
+        try:
+            if isinstance(packet, Refusal):
+                raise packet
+            ask = wire.read(Ask, packet)
+            answer = self._step(home, ask, packet.arrays, facts)
+        except Exception as error:
+            self.masker = None
+            log.error("Failed: %s", error, exc_info=not isinstance(error, UserError))
+            # At a greeting the server does not yet know who is speaking.
+            speaker = f"{home.name}: " if ask is None or ask.step == "greet" else ""
+            reason = speaker + _public_reason(error)
+            failure = Answer(failure=reason)
+            if isinstance(error, DataChangedError):
+                failure.fatal = True
+            answer = wire.pack(failure)
+        run, step = (ask.briefing.run_id, ask.step) if ask else ("", "unknown")
+        record.note_sent(home.path, answer, run=run, step=step, **facts)
+        return answer
+
+    def _step(self, home: Home, ask: Ask, arrays: bytes, facts: dict[str, Any]) -> Packet:
+        if ask.step == "greet":
+            record.note(home.path, "run", run=ask.briefing.run_id, config=ask.briefing.config)
+        config, me = home.config_for(_run_config(ask)), home.member
+        if ask.step == "greet":
+            return wire.pack(Answer(about=self._greet(home, ask, config)))
+        if ask.step == "work":
+            if not home.policy.allow_unmasked:
+                raise Refusal("its policy does not allow an unmasked reply")
+            return wire.pack_reply(self._work(home, ask, arrays, config, facts))
+        if ask.step == "advertise" and ask.terms:
+            self.masker = Masker(terms=ask.terms)
+            return wire.pack(Answer(advert=self.masker.advertise(me, config.lora.rank)))
+        if (masker := self.masker) is None:
+            raise Refusal("it has no sum under way")
+        if ask.step == "share":
+            return wire.pack(Answer(boxes=masker.share(me, ask.adverts)))
+        if ask.step == "mask" and ask.summing:
+            reply = self._work(home, ask, arrays, config, facts)
+            masker.mask(me, wire.terms_of(ask, arrays), ask.boxes, reply.vector)
+            return wire.pack_reply(reply)
+        if ask.step == "confirm":
+            return wire.pack(Answer(signature=masker.confirm(me, ask.survivors)))
+        if ask.step == "reveal":
+            shares, self.masker = masker.reveal(me, ask.signatures), None
+            facts["peers"] = masker.survivors
+            return wire.pack(Answer(shares=shares))
+        raise Refusal(f"it was asked to {ask.step} without what that needs")
+
+    def _greet(self, home: Home, ask: Ask, config: Config) -> About:
+        from subspace_fl.experiment import summary
+
+        client, me = self._client(home, ask, config), home.member
+        log.info("Joined a run as %s, on %s.", me.name, client.model.describe())
+        summary.log_data(client.recipe, client.data)
+        return About(
+            name=me.name,
+            rank=config.lora.rank,
+            roster=me.roster.fingerprint,
+            least=me.least,
+            majority=me.roster.majority,
+            allows_unmasked=home.policy.allow_unmasked,
+            runs_submitted_code=self._runs_submitted_code,
+        )
+
+    def _work(
+        self, home: Home, ask: Ask, arrays: bytes, config: Config, facts: dict[str, Any]
+    ) -> Any:
+        from subspace_fl.client import result
+
+        client = self._client(home, ask, config)
+        request = replace(wire.read_request(ask, arrays), client=node_number(home.name))
+        ranks = {config.lora.rank, _run_config(ask).lora.rank}
+        for adapter in filter(None, (request.train, request.evaluate)):
+            client.model.check_fit(adapter, ranks)
+        reply = client.answer(request)
+        facts |= {"round": request.round, "holds": _finite(reply.metrics | reply.sums)}
+        if request.last and request.evaluate:
+            folder = home.path / "runs" / ask.briefing.run_id
+            scores = result.keep(
+                folder, client, _run_config(ask), request, reply.sums, ask.briefing.format
+            )
+            record.note(
+                home.path,
+                "result",
+                run=ask.briefing.run_id,
+                folder=str(folder),
+                scores=_finite(scores),
+            )
+        return reply
+
+    def _client(self, home: Home, ask: Ask, config: Config) -> "Client":
+        from subspace_fl.client.host import Host
+
+        self._host = self._host or Host()
+        greeting = ask.step == "greet"  # its file may have changed since the last one
+        client = self._host.client_for(
+            ask.briefing, config, History(ask.briefing.format), afresh=greeting
+        )
+        digests = [store.digest for store in client.data.stores.values()]
+        check_same_data(ask.briefing.run_id, home.name, digests, starting=greeting and ask.starting)
+        return replace(client, simulated=False)
 
 
 def check_same_data(run_id: str, name: str, digests: list[str], *, starting: bool) -> None:
@@ -59,28 +155,20 @@ def check_same_data(run_id: str, name: str, digests: list[str], *, starting: boo
             file.write(f"{line}\n")
 
 
-def public_reason(error: Exception) -> str:
+def _run_config(ask: Ask) -> Config:
+    try:
+        return parse(ask.briefing.config)
+    except UserError as error:
+        raise Refusal(f"the run's config is not valid: {error!s:.300}") from None
+
+
+def _finite(values: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if math.isfinite(value)}
+
+
+def _public_reason(error: Exception) -> str:
     """What the server is told. Any message not known to be clean might quote a row."""
-    if isinstance(error, NodeConfigError) or str(error).startswith("Out of memory."):
+    if isinstance(error, Refusal) or str(error).startswith("Out of memory."):
         return str(error)
     what = "its data cannot be used" if isinstance(error, DataError) else type(error).__name__
     return f"{what}; the node's own log has the details"
-
-
-def node_config_file(assignments: list[str]) -> str:
-    """KEY=VALUE settings as a file for --node-config, checked before the node starts."""
-    operator = dict(map(split_assignment, assignments))
-    _check_keys(operator)
-    name = operator.pop("name")
-    config = with_absolute_paths(parse(operator), Path.cwd())
-    for location in filter(None, (config.datasets.data, config.datasets.eval_data)):
-        find_sources(location)
-    return tomli_w.dumps({"name": name} | {key: config.as_dict()[key] for key in operator})
-
-
-def _check_keys(operator: Mapping[str, Any]) -> None:
-    for key in operator:
-        if key not in NODE_KEYS:
-            raise NodeConfigError(f"unknown --node-config key {key!r}. {suggest(key, NODE_KEYS)}")
-    if not NAME.fullmatch(str(operator.get("name", ""))) or not operator.get("data"):
-        raise NodeConfigError("its --node-config needs data, and a name (letters, digits, - _ .)")

@@ -3,9 +3,19 @@
 import difflib
 from collections.abc import Iterable
 
+OLD_KIT = (
+    "Kits of version 0.2 no longer work: their keys were made on the server, and their nodes run "
+    "whatever is submitted. On the server run `subspace-fl prepare` without --node, and on each "
+    "node `subspace-fl join`. docs/deployment.md has the steps."
+)
+
 
 class UserError(Exception):
     """Something is wrong with the config, the model or the machine. Never quotes a row."""
+
+
+class Refusal(UserError):
+    """A node will not do what it is asked. Says nothing of its files, so the server may see it."""
 
 
 class DataError(UserError):

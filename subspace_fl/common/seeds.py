@@ -12,3 +12,8 @@ def derive_seed(*name: int | str) -> int:
 
 def stream(*name: int | str) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*name))
+
+
+def node_number(name: str) -> int:
+    """A deployed node's number as a client, which is the same in every run."""
+    return derive_seed("node", name)

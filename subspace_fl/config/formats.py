@@ -18,7 +18,7 @@ ADDED_AFTER: dict[int, dict[str, Any]] = {
         "server-momentum": 0,
         "averaging": 0,
     },
-    2: {"encoding": "utf-8", "strategy-options": ""},
+    2: {"encoding": "utf-8", "strategy-options": "", "secure-sum": "auto"},
 }
 
 

@@ -101,7 +101,8 @@ class Basics:
         "a Hub id or a folder: an encoder or a causal model",
         RESUME | USE | NODE | PATH | CARD, min_length=1)
     task: str = key(
-        "auto", "`classification`, `multiple-choice` or `instruction`", CARD | UNTUNABLE, _task)
+        "auto", "`classification`, `multiple-choice` or `instruction`",
+        NODE | CARD | UNTUNABLE, _task)
     max_length: int = key(
         0, "tokens in a sequence; 0 is the model's limit, up to 1,024", USE | CARD,
         lambda length: _must(not 0 < length < 8, "it must be at least 8, or 0"), ge=0)
@@ -146,15 +147,17 @@ class Reading:
         "utf-8", "of all text files in `data` and `eval-data`, such as `cp1252`",
         USE | OPERATOR, _encoding)
     skip_bad_rows: bool = key(False, "count bad rows instead of stopping", USE | NODE)
-    labels: tuple[str, ...] = key((), "the classes, in order", check=_labels)
-    text_column: str = key("", "the text, question or prompt", USE | NODE)
-    pair_column: str = key("", "a pair's second text", USE | NODE)
-    context_column: str = key("", "a question's passage, or a prompt's context", USE | NODE)
+    labels: tuple[str, ...] = key(
+        (), "the classes, in order; or a `.txt` file with one on each line", check=_labels)
+    text_column: str = key("", "the text, question or prompt", USE | OPERATOR | SIMULATED)
+    pair_column: str = key("", "a pair's second text", USE | OPERATOR | SIMULATED)
+    context_column: str = key(
+        "", "a question's passage, or a prompt's context", USE | OPERATOR | SIMULATED)
     choices_column: tuple[str, ...] = key(
-        (), "one column of lists, or a list of columns", USE | NODE)
-    label_column: str = key("", "the class or the answer", USE | NODE)
-    response_column: str = key("", "the answer to an instruction", USE | NODE)
-    messages_column: str = key("", "a chat", USE | NODE)
+        (), "one column of lists, or a list of columns", USE | OPERATOR | SIMULATED)
+    label_column: str = key("", "the class or the answer", USE | OPERATOR | SIMULATED)
+    response_column: str = key("", "the answer to an instruction", USE | OPERATOR | SIMULATED)
+    messages_column: str = key("", "a chat", USE | OPERATOR | SIMULATED)
     answer_format: Literal["auto", "index", "number", "letter", "text"] = key(
         "auto", "`index`, `number`, `letter` or `text`", USE | NODE)
 
@@ -258,6 +261,9 @@ class Rules:
     weighting: Literal["rows", "uniform"] = key("rows", "by training rows, or `uniform`")
     evaluation: Literal["auto", "central", "federated"] = key(
         "auto", "`central` in a simulation, unless set to `federated`, as a deployment always is")
+    secure_sum: bool | Auto = key(
+        "auto", "the server gets [only sums](privacy.md): true in a deployment, and in a "
+        "simulation false")
     eval_every: int = key(
         1, "rounds between evaluations; the last is always evaluated, and with 0 only that",
         RESUME, ge=0)
@@ -268,7 +274,8 @@ class Rules:
         3600.0, "seconds that a deployment waits for nodes or replies", RESUME, gt=0)
     max_failed_rounds: int = key(3, "tries at a round before the run fails", RESUME, ge=1)
     max_update_ratio: float = key(
-        10.0, "an update this many times the median is dropped; 0 keeps all", FIXED,
+        10.0, "an update this many times the median is dropped, or with `secure-sum` cut back; 0 "
+        "keeps all", FIXED,
         lambda ratio: _must(not 0 < ratio <= 1, "it must be above 1, or 0"), ge=0)
 
 

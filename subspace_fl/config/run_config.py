@@ -11,7 +11,7 @@ from datetime import datetime
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import tomli_w
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
@@ -89,7 +89,10 @@ def parse(values: Mapping[str, Any]) -> Config:
 
 
 def with_absolute_paths(config: Config, base: Path, *, refusal: str = "") -> Config:
-    """Paths count from `base`. With a `refusal`, relative ones are errors."""
+    """Paths count from `base`, and a file of labels is read.
+
+    With a `refusal`, relative paths are errors.
+    """
     values = config.as_dict()
     found = {
         name: value
@@ -98,11 +101,16 @@ def with_absolute_paths(config: Config, base: Path, *, refusal: str = "") -> Con
         if not is_hub_id(value) or (base / value).exists()
     }
     found["output-dir"] = values["output-dir"] or _new_run_folder(base, config.method.strategy)
+    labels = config.reading.labels
+    if len(labels) == 1 and labels[0].lower().endswith(".txt"):
+        found["labels"] = labels[0]
     for name, value in found.items():
         path = Path(value).expanduser()
         if refusal and not path.is_absolute():
             raise UserError(f"{name} is the relative path {value!r}, but {refusal}")
         found[name] = os.path.normpath(base / path)
+    if "labels" in found:
+        found["labels"] = _read_labels(Path(found["labels"]))
     return config.replace(**found)
 
 
@@ -126,7 +134,7 @@ def split_assignment(assignment: str) -> tuple[str, str]:
 def convert(name: str, value: Any, kind: Any) -> Any:
     """A value as `kind`, which may be written as text."""
     try:
-        if isinstance(value, bool) and kind is not bool:
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise UserError(f"{name} cannot be {value!r}: this key is not a switch.")
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
@@ -186,6 +194,13 @@ def _check_together(config: Config) -> None:
         raise UserError("partitioner='natural' needs partition-by, the column of clients.")
     if any(int(rank) > config.lora.rank for rank in partitioning.client_ranks):
         raise UserError("client-ranks may not exceed rank, which is the server's; raise rank.")
+
+
+def _read_labels(file: Path) -> list[str]:
+    try:
+        return [line.strip() for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"labels: {file} cannot be read as UTF-8 text: {error}.") from None
 
 
 def _new_run_folder(base: Path, strategy: str) -> str:

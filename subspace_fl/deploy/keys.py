@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -9,34 +10,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-VALID_FOR = datetime.timedelta(days=730)
+AUTHORITY = "subspace-fl authority"
+AUTHORITY_DAYS, SERVER_DAYS = 30 * 365, 730
 
 
-def server_certificates(host: str) -> tuple[bytes, bytes, bytes]:
-    """(authority, server's certificate, server's key). The authority's key is never stored."""
-    authority_key, server_key = _new_key(), _new_key()
-    now = datetime.datetime.now(datetime.UTC)
-
-    def certify(
-        name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
-    ) -> bytes:
-        builder = x509.CertificateBuilder(
-            issuer_name=_name("subspace-fl authority"),
-            subject_name=_name(name),
-            public_key=key.public_key(),
-            serial_number=x509.random_serial_number(),
-            not_valid_before=now - datetime.timedelta(days=1),  # clocks differ
-            not_valid_after=now + VALID_FOR,
-        )
-        for extension in (
-            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()),
-            *extensions,
-        ):
-            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
-            builder = builder.add_extension(extension, critical)
-        return builder.sign(authority_key, hashes.SHA384()).public_bytes(Encoding.PEM)
-
+def authority() -> tuple[bytes, bytes]:
+    """(certificate, key). Nodes trust it for this one server, and for nothing else."""
+    key = _new_key()
     signs_certificates = x509.KeyUsage(
         digital_signature=False,
         content_commitment=False,
@@ -48,23 +28,23 @@ def server_certificates(host: str) -> tuple[bytes, bytes, bytes]:
         encipher_only=False,
         decipher_only=False,
     )
+    extensions = x509.BasicConstraints(True, 0), signs_certificates
+    return _certify(AUTHORITY, key, key, AUTHORITY_DAYS, *extensions), _pem(key)
+
+
+def server_certificate(
+    host: str, authority_key: bytes, own_key: bytes = b""
+) -> tuple[bytes, bytes]:
+    """(certificate, key), for a new key unless there is one."""
+    key = serialization.load_pem_private_key(own_key, None) if own_key else _new_key()
     addresses = [_address(name) for name in dict.fromkeys((host, "localhost", "127.0.0.1"))]
-    return (
-        certify(
-            "subspace-fl authority",
-            authority_key,
-            x509.BasicConstraints(True, 0),
-            signs_certificates,
-        ),
-        certify(
-            "subspace-fl server",
-            server_key,
-            x509.BasicConstraints(False, None),
-            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
-            x509.SubjectAlternativeName(addresses),
-        ),
-        server_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()),
+    extensions = (
+        x509.BasicConstraints(False, None),
+        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+        x509.SubjectAlternativeName(addresses),
     )
+    signer = serialization.load_pem_private_key(authority_key, None)
+    return _certify("subspace-fl server", key, signer, SERVER_DAYS, *extensions), _pem(key)
 
 
 def node_keys() -> tuple[bytes, bytes]:
@@ -74,6 +54,30 @@ def node_keys() -> tuple[bytes, bytes]:
         key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption()),
         key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH),
     )
+
+
+def _certify(name: str, key: Any, signer: Any, days: int, *extensions: x509.ExtensionType) -> bytes:
+    now = datetime.datetime.now(datetime.UTC)
+    builder = x509.CertificateBuilder(
+        issuer_name=_name(AUTHORITY),
+        subject_name=_name(name),
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - datetime.timedelta(days=1),  # clocks differ
+        not_valid_after=now + datetime.timedelta(days),
+    )
+    for extension in (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+        *extensions,
+    ):
+        critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+        builder = builder.add_extension(extension, critical)
+    return builder.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM)
+
+
+def _pem(key: Any) -> bytes:
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def _new_key() -> ec.EllipticCurvePrivateKey:

@@ -1,26 +1,23 @@
-"""A whole deployment on this machine, started by the same scripts that operators use."""
+"""A whole deployment on this machine, set up and started as its operators would."""
 
 import json
 import os
-import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
-from subspace_fl import __version__
-from subspace_fl.common import paths
+from subspace_fl.client import record
+from subspace_fl.client.home import Home
 from subspace_fl.common.console import log
-from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Policy, Reading
-from subspace_fl.config.run_config import DEFAULTS, Config, key_name, keys_that
+from subspace_fl.config.run_config import Config, key_name, keys_that
 from subspace_fl.data.reader import Reader
 from subspace_fl.data.sources import training_sources
-from subspace_fl.deploy.kit import write_kit
+from subspace_fl.deploy import node_kit, server_kit
+from subspace_fl.deploy.submit import submit
 from subspace_fl.tasks.base import classes
 from subspace_fl.transport import launcher
 from subspace_fl.transport.launcher import Service
@@ -29,31 +26,33 @@ NODES = ("north", "south", "west")
 
 
 class LocalFederation:
-    """A running server, whose nodes are started one by one. `services` stops them all."""
+    """A running server, whose sites join and start one by one. `services` stops them all."""
 
-    def __init__(self, folder: Path, services: ExitStack, names: Sequence[str]) -> None:
+    def __init__(self, folder: Path, services: ExitStack) -> None:
         self.folder, self._services = folder, services
         self.env = launcher.private_environment(folder / "home")
         self.port = launcher.free_port()
-        write_kit(folder / "kit", "127.0.0.1", names, self.port, launcher.free_port())
+        server_kit.prepare(folder / "server", "127.0.0.1", self.port, launcher.free_port())
+        self.kit = server_kit.ServerKit(folder / "server")
         self.server = self.start_server()
-        self.env["FLWR_HOME"] = str(folder / "kit/server/flwr-home")
-        self.app = write_app(folder / "app")
 
     def start_server(self) -> Service:
-        server = self._start([self.folder / "kit/server/start.sh"], "server")
+        server = self._start([self.kit.folder / "start.sh"], "server")
         server.wait_until(lambda: launcher.is_listening(self.port))
         return server
 
-    def start_node(self, kit_name: str, data: Path | str, *settings: str, **env: str) -> Service:
-        script = self.folder / "kit/nodes" / kit_name / "start.sh"
-        return self._start(
-            [script, data, *settings], kit_name, NODE_PORT=str(launcher.free_port()), **env
+    def add_sites(self, settings: Mapping[str, dict[str, Any]], models: list[str]) -> None:
+        """They join and are admitted, and then every site pins the new roster."""
+        invitation = self.kit.folder / "invitation.json"
+        self.kit.admit(
+            [node_kit.join(invitation, self.folder / n, n, s, models) for n, s in settings.items()]
         )
+        for name in self.kit.roster.sites:
+            home = Home(self.folder / name)
+            node_kit.pin(home, node_kit.read_roster(home, self.kit.folder / "roster.json"))
 
-    def run_arguments(self, keys: dict[str, Any]) -> list[str]:
-        (file := self.folder / "run.toml").write_text(tomli_w.dumps(keys), "utf-8")
-        return ["-c", str(file)]
+    def start_node(self, name: str, **env: str) -> Service:
+        return self._start([self.folder / name / "start.sh"], name, **env)
 
     def _start(self, command: Sequence[str | Path], name: str, **env: str) -> Service:
         service = Service(command, self.env | env, self.folder / f"{name}.log")
@@ -61,43 +60,32 @@ class LocalFederation:
         return service
 
 
-def write_app(folder: Path) -> Path:
-    """This package as a folder that `flwr run` takes. An installed wheel has no pyproject.toml."""
-    shutil.copytree(
-        paths.PACKAGE, folder / "subspace_fl", ignore=shutil.ignore_patterns("__pycache__")
-    )
-    components = {f"{side}app": f"subspace_fl.{side}_app:app" for side in ("server", "client")}
-    project = {
-        "project": {
-            "name": "subspace-fl",
-            "version": __version__,
-            "description": "Federated LoRA fine-tuning",
-            "license": "Apache-2.0",
-        },
-        "tool": {
-            "flwr": {
-                "app": {"publisher": "subspace-fl", "components": components, "config": DEFAULTS}
-            }
-        },
-    }
-    (folder / "pyproject.toml").write_text(tomli_w.dumps(project), "utf-8")
-    return folder
-
-
 def rehearse(config: Config) -> None:
     with launcher.scratch_space() as (folder, services):
-        data_files = [folder / f"{name}.jsonl" for name in NODES]
-        keys = {"num-server-rounds": 3} | _deal_rows(config, data_files) | {"min-nodes": len(NODES)}
-        log.info("Starting the SuperLink, its proxy and the nodes %s.", ", ".join(NODES))
-        federation = LocalFederation(folder, services, NODES)
-        own = [f"model={config.basics.model}"] * Path(config.basics.model).is_absolute()
-        threads = str(max(1, (os.cpu_count() or 1) // len(NODES)))
-        for name, file in zip(NODES, data_files, strict=True):
+        data_files = {name: folder / f"{name}.jsonl" for name in NODES}
+        keys = {"num-server-rounds": 3} | _deal_rows(config, list(data_files.values()))
+        log.info("Starting the SuperLink and its proxy. %s each make their keys.", ", ".join(NODES))
+        federation, model = LocalFederation(folder, services), config.basics.model
+        is_local = Path(model).is_absolute()
+        own = {"device": config.machine.device, "task": keys["task"]} | (
+            {"model": model} if is_local else {}
+        )
+        sites = {name: {"data": str(file), **own} for name, file in data_files.items()}
+        federation.add_sites(sites, [] if is_local else [model])
+        log.info("All have pinned the roster %s.", federation.kit.roster.fingerprint)
+        for name in NODES:
+            if config.rules.secure_sum is False:  # as each operator would have to
+                file = folder / name / "node.toml"
+                file.write_text(file.read_text().replace("unmasked = false", "unmasked = true"))
             federation.start_node(
-                name, file, f"device={config.machine.device}", *own, OMP_NUM_THREADS=threads
+                name, OMP_NUM_THREADS=str(max(1, (os.cpu_count() or 1) // len(NODES)))
             )
-        if not launcher.flwr_run(federation.app, federation.run_arguments(keys), federation.env):
-            raise UserError("The rehearsal's run failed.")
+        submit(federation.kit, keys | {"min-nodes": len(NODES)}, federation.env)
+        log.info(
+            "\nWhat left %s, as `subspace-fl audit` tells it:\n%s\n",
+            NODES[0],
+            record.summarise(folder / NODES[0]),
+        )
     log.info("The rehearsal is over, and its processes have ended.")
 
 

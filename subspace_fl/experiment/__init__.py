@@ -30,6 +30,10 @@ class Recipe:
     seed: int
     config: Config  # all of it as keys again, to store and to send
 
+    def with_rank(self, rank: int) -> "Recipe":
+        config = self.config.replace(rank=rank)
+        return replace(self, lora=config.lora, config=config)
+
 
 def prepare(config: Config, history: History | None = None) -> tuple[Recipe, FederatedData]:
     """Read the data, which settles the task and its labels if the config does not."""

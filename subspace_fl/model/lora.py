@@ -1,5 +1,6 @@
 """A pretrained model with LoRA layers and a head, into which adapters are loaded."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from subspace_fl.common.errors import UserError, listing
+from subspace_fl.common.errors import Refusal, UserError, listing
 from subspace_fl.common.seeds import stream
 from subspace_fl.model import fingerprint, hardware
 from subspace_fl.model.adapter import Adapter, rank_of, role
@@ -130,6 +131,21 @@ class LoraModel:
     def frozen_extras(self) -> Adapter:
         """Frozen weights that the base model lacks (RoBERTa's pooler), which exports must hold."""
         return {name: self._pristine[name] for name in self._frozen}
+
+    def check_fit(self, adapter: Adapter, ranks: Collection[int]) -> None:
+        """Refuse an adapter from elsewhere unless it has exactly this model's tensors."""
+        names_fit = self.parameters.keys() <= adapter.keys() <= self._pristine.keys()
+        if not names_fit or not any(self._shapes_fit(adapter, rank) for rank in ranks):
+            raise Refusal("it was sent an adapter that does not fit the run's model and rank")
+        if not all(tensor.isfinite().all() for tensor in adapter.values()):
+            raise Refusal("it was sent an adapter with NaN or infinity in it")
+
+    def _shapes_fit(self, adapter: Adapter, rank: int) -> bool:
+        for name, tensor in adapter.items():
+            own = self._pristine[name].shape
+            if tensor.shape != {"a": (rank, own[-1]), "b": (own[0], rank)}.get(role(name), own):
+                return False
+        return True
 
     def load(self, adapter: Adapter, lora_alpha: float) -> None:
         """Make the model compute with `adapter`, at whatever rank it has."""

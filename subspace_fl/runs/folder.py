@@ -77,6 +77,10 @@ class RunFolder:
                     f"{self.path} has format {about['format']}; upgrade subspace-fl to open it."
                 )
             about["config"] = migrate(about["config"], about["format"])
+        if about["format"] < 3 and not about["split"]:
+            about.setdefault(
+                "protections", ["Before version 0.3, the server saw each node's update."]
+            )
         if about["format"] < 3:  # these noted what a resumed run had changed in config.toml alone
             free = keys_that(Policy.RESUME)
             about["config"] |= {k: v for k, v in self.editable().items() if k in free}

@@ -59,6 +59,7 @@ def write_card(
     settings: dict[str, Any],
     rounds: int,
     scores: dict[str, Any],
+    protections: list[str],
 ) -> None:
     base, padding = model.spec.model, ""
     arguments = [repr(base), *[f"num_labels={len(task.labels)}"] * bool(task.labels)]
@@ -82,6 +83,7 @@ def write_card(
             auto_class=model.spec.auto_class,
             arguments=", ".join(arguments),
             padding=padding,
+            protections="".join(f"- {line}\n" for line in protections),
             note=task.card_note,
             settings=json.dumps(settings, indent=2),
             scores=json.dumps(means, indent=2),

@@ -36,6 +36,8 @@ def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
     free = set(keys_that(Policy.RESUME))
     if not (before["init-adapter"] and now["init-adapter"]):
         free.remove("init-adapter")
+    if inputs.data is None:  # an older deployment may have a method that needs it off
+        free.add("secure-sum")
     changes = [
         f"{key} was {before[key]!r} and is now {now[key]!r}"
         for key in now

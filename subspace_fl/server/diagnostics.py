@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from subspace_fl.lowrank import Factors, movement_gram
+from subspace_fl.lowrank import Factors, basis_overlap, movement_gram
 from subspace_fl.model.adapter import Adapter, layer_groups, layer_names, stack
 
 KEYS = (
@@ -25,8 +25,6 @@ KEYS = (
 
 # A squared norm this far below the terms that it was summed from is float64 rounding, not signal.
 ROUNDING = 1e-14
-# Directions this much weaker than B's strongest are float32 rounding, not column space.
-RANK_TOLERANCE = 1e-5
 CLIENTS_KEPT = 200  # in the matrix of cosines, which goes into every checkpoint
 
 
@@ -60,7 +58,7 @@ def measure(
         old, new = stack(before, layers), stack(after, layers)
         nothing = Factors(old.b, torch.zeros_like(old.a))
         gram += scale**2 * movement_gram([*pairs, new, nothing], old)
-        overlap = _basis_overlap(torch.stack([pair.b for pair in pairs], 1), new.b)
+        overlap = basis_overlap(torch.stack([pair.b for pair in pairs], 1), new.b[:, None])
         overlaps.update(zip(layers, overlap, strict=True))
 
     # Every quantity is an inner product of combinations of the movements D_k, D_new and D_nothing.
@@ -111,23 +109,6 @@ def _alignment(vectors: Tensor, p: Tensor, gram: Tensor) -> tuple[dict[str, Tens
         "cancellation_ratio": norms[-1] / (p @ norms[:-1]),
     }
     return metrics, between
-
-
-def _basis_overlap(client_bs: Tensor, global_b: Tensor) -> Tensor:
-    """‖Q_kᵀ·Q_g‖ / √(the smaller rank), as (layers, clients); NaN where a B is zero."""
-    client_q, client_rank = _column_basis(client_bs)
-    global_q, global_rank = _column_basis(global_b[:, None])
-    overlap = torch.linalg.matrix_norm(client_q.mT @ global_q)
-    return (overlap / torch.minimum(client_rank, global_rank).sqrt()).clamp(max=1)
-
-
-def _column_basis(b: Tensor) -> tuple[Tensor, Tensor]:
-    """Orthonormal columns that span B's, padded with zero columns, and how many there are."""
-    b = b.double()
-    values, vectors = torch.linalg.eigh(b.mT @ b)
-    kept = values > RANK_TOLERANCE**2 * values[..., -1:]
-    whitening = vectors * torch.where(kept, values.rsqrt(), 0)[..., None, :]
-    return b @ whitening, kept.sum(-1).double()
 
 
 def _defined(value: Tensor) -> float | None:

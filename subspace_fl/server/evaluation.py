@@ -32,6 +32,14 @@ class Evaluation:
         """Whether a round's record waits for the clients' sums."""
         return self._owed is not None
 
+    @property
+    def owed_adapter(self) -> Adapter | None:
+        return self._owed[0].adapter if self._owed else None
+
+    @property
+    def tallies(self) -> tuple[str, ...]:
+        return self._task.tallies
+
     def begin(self, state: State) -> None:
         rules = self._rules
         last = state.round == rules.num_server_rounds
@@ -49,32 +57,42 @@ class Evaluation:
         if not self._owed:
             return requests
         state = self._owed[0]
+        last = state.round == self._rules.num_server_rounds
         return {
-            k: replace(requests.get(k, Request(k, state.round)), evaluate=state.adapter)
+            k: replace(requests.get(k, Request(k, state.round)), evaluate=state.adapter, last=last)
             for k in present
         }
 
     def finish(self, replies: Mapping[int, Reply], names: Mapping[int, str]) -> None:
+        """From each client's own sums, which also give scores by client."""
         if not self._owed:
             return
-        if pooled := self._pool({names[k]: replies[k] for k in sorted(replies)}):
-            (state, scores), self._owed = self._owed, None
-            self._record(state, pooled | scores)
-
-    def _pool(self, replies: Mapping[str, Reply]) -> Scores:
-        """Scores over all clients' rows and by client; empty if no client had any."""
         keys = ("rows", "count", "loss-sum", *self._task.tallies)
         usable, missing = {}, {}
-        for name, reply in replies.items():
+        for client, reply in sorted(replies.items()):
             if not all(0 <= reply.sums.get(key, -1) < math.inf for key in keys):
-                missing[name] = (
-                    reply.failure or "NaN, infinity or a negative count in its evaluation"
-                )
-                log.warning("evaluation without %s: %s", name, missing[name])
+                fault = "NaN, infinity or a negative count in its evaluation"
+                missing[names[client]] = reply.failure or fault
             elif reply.sums["rows"] and reply.sums["count"]:
-                usable[name] = reply.sums
-        if not usable:
-            return {}
+                usable[names[client]] = reply.sums
         total = {key: sum(sums[key] for sums in usable.values()) for key in keys}
         each = {name: {"rows": s["rows"], **self._task.metrics(s)} for name, s in usable.items()}
-        return {**self._task.metrics(total), "by_client": each, "not_evaluated": missing}
+        self.finish_from_total(total, missing, by_client=each)
+
+    def finish_from_total(
+        self, total: Mapping[str, float], missing: Mapping[str, str], **details: Any
+    ) -> None:
+        """`total` is empty if no sum came about. The scores then stay owed."""
+        if not self._owed:
+            return
+        for name, reason in missing.items():
+            log.warning("evaluation without %s: %s", name, reason)
+        if total.get("rows") and total["count"]:
+            pooled = {**self._task.metrics(total), **details, "not_evaluated": missing}
+        elif total and not missing:
+            log.warning("No client holds out a row, so there are no scores. Give them eval-data.")
+            pooled = {}
+        else:
+            return
+        (state, scores), self._owed = self._owed, None
+        self._record(state, pooled | scores)

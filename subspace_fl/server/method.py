@@ -1,7 +1,7 @@
 """What a round needs of a method: the clients' objective, and the server's rule."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -20,8 +20,16 @@ MethodState = dict[str, Tensor]
 class Method:
     # A method whose directions are ordered by size can serve clients of lower rank. It names the
     # factor, "a" or "b", that holds the singular values.
-    singular_values_in: ClassVar[str | None] = None
+    singular_values_in: ClassVar[Literal["a", "b"] | None] = None
     has_momentum: ClassVar[bool] = False  # of its own, so that the server's is off by default
+
+    # Whether the rule may be given the clients' mean factors as its one client, which is all that
+    # the server has under secure-sum. A class that changes the rule must say so again.
+    from_sums: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if {"combine", "update"} & vars(cls).keys() and "from_sums" not in vars(cls):
+            cls.from_sums = False
 
     def objective(self, server_round: int, layer_count: int) -> Objective:
         return Objective()

@@ -1,6 +1,7 @@
 """Keeping what each round produced: on disk, on the terminal and in the trackers."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from subspace_fl.common import files
@@ -31,10 +32,12 @@ class Recorder:
         inputs: resuming.Inputs,
         start: State,
         unused_keys: list[str],
+        protections: Callable[[], list[str]],
     ) -> None:
         self._folder, self._recipe, self._model, self._data = folder, recipe, model, inputs.data
         # A deployed server is not told what the data is.
         self._card = peft_folder.card_settings(recipe, unused_keys + ["data"] * (not inputs.data))
+        self._protections = protections
         output = recipe.config.output
         require_trackers(output.trackers)
         if output.resume:
@@ -53,9 +56,15 @@ class Recorder:
         row = {"round": state.round, **scores, **state.metrics}
         if state.round in (0, self._recipe.rules.num_server_rounds):
             self._keep_generations(state)
+        said = self._protections()
+        if self._data is None:  # kept, so that a resumed run's card forgets nothing
+            earlier = self._folder.about.get("protections", [])
+            self._folder.about["protections"] = said = list(dict.fromkeys([*earlier, *said]))
+            if said != earlier:
+                files.write_json(self._folder.about_path, self._folder.about)
         if scores:
             folder, task = self._folder.adapter_path, self._recipe.task
-            peft_folder.write_card(folder, task, self._model, self._card, state.round, scores)
+            peft_folder.write_card(folder, task, self._model, self._card, state.round, scores, said)
         files.append_line(self._folder.metrics_path, row)
         for tracker in self._trackers:
             tracker.log(state.round, {k: v for k, v in row.items() if isinstance(v, int | float)})

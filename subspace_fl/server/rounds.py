@@ -1,21 +1,23 @@
 """The round loop."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Rules
+from subspace_fl.model.adapter import Adapter, layer_names
 from subspace_fl.runs.checkpoint import State
-from subspace_fl.server import momentum, steps
+from subspace_fl.server import from_sums, momentum, steps
 from subspace_fl.server.evaluation import Evaluation
 from subspace_fl.server.method import Method
 from subspace_fl.server.recorder import Recorder
 from subspace_fl.server.screening import screen
 from subspace_fl.transport.clients import Clients
+from subspace_fl.transport.messages import Request, Summing, Total
 
-Dropped = dict[str, str]  # who, and why
+Result = tuple[steps.Outcome, list[str]] | None  # with whose updates it has; None if too few
 
 
 @dataclass
@@ -23,11 +25,13 @@ class Rounds:
     rules: Rules
     seed: int
     lora_alpha: float
+    only_sums: bool
     method: Method
     clients: Clients
     evaluation: Evaluation
     recorder: Recorder
     _clock: float = field(init=False)
+    _dropped: dict[str, str] = field(init=False)  # in this round: who, and why
 
     def run(self, state: State) -> None:
         self._clock = time.monotonic() - state.seconds
@@ -40,53 +44,121 @@ class Rounds:
         if self.evaluation.is_owed:
             self._until_enough(self._only_evaluate, state)
 
-    def _round(self, state: State, attempt: int, dropped: Dropped) -> State | None:
+    def _round(self, state: State, attempt: int) -> State | None:
         """The next state, or None if too few clients gave a usable reply."""
-        rules, method, clients, number = self.rules, self.method, self.clients, state.round + 1
-        present = clients.present(at_least=max(1, rules.min_replies))
-        chosen = steps.sample(present, rules, self.seed, number, attempt)
-        requests = steps.ask(method, state.start, number, chosen, clients.ranks)
+        least = max(self.rules.min_replies, self._fewest_in_a_sum)
+        present = self.clients.present(at_least=max(1, least))
+        rules = replace(self.rules, min_replies=least)
+        chosen = steps.sample(present, rules, self.seed, state.round + 1, attempt)
 
         # Where clients evaluate, the last round's result rides along.
+        if self.only_sums:
+            result = self._from_sums(state, chosen, present, attempt)
+        else:
+            result = self._in_the_clear(state, chosen, present)
+        if result is None or self.evaluation.is_owed:
+            return None
+
+        outcome, names = result
+        adapter, carried = momentum.advance(state, outcome.adapter, self.method, self.rules)
+        return State(
+            round=state.round + 1,
+            adapter=adapter,
+            metrics={**outcome.metrics, "clients": names, "dropped": self._dropped},
+            geometry=outcome.geometry.details(names) if outcome.geometry else {},
+            seconds=time.monotonic() - self._clock,
+            carried=carried | outcome.carried,
+        )
+
+    def _in_the_clear(self, state: State, chosen: list[int], present: list[int]) -> Result:
+        clients, rules = self.clients, self.rules
+        requests = steps.ask(self.method, state.start, state.round + 1, chosen, clients.ranks)
         replies = clients.exchange(self.evaluation.joined_with(requests, present))
         self.evaluation.finish(replies, clients.names)
         updates, unusable = screen(requests, replies, rules.max_update_ratio)
-        for client, reason in unusable.items():
-            dropped[clients.names[client]] = reason
-            log.warning("round %d: dropped %s: %s", number, clients.names[client], reason)
-        if self.evaluation.is_owed or not steps.are_enough(updates, len(requests), rules):
+        self._drop(state, {clients.names[client]: reason for client, reason in unusable.items()})
+        if not steps.are_enough(len(updates), len(chosen), rules):
             return None
-
         outcome = steps.combine(
-            *(method, state.start, state.carried.get("method", {}), requests, updates),
+            *(self.method, state.start, state.carried.get("method", {}), requests, updates),
             by_rows=rules.weighting == "rows",
             lora_alpha=self.lora_alpha,
         )
-        adapter, carried = momentum.advance(state, outcome.adapter, method, rules)
-        names = [clients.names[update.client] for update in updates]
-        return State(
-            round=number,
-            adapter=adapter,
-            metrics={**outcome.metrics, "clients": names, "dropped": dropped},
-            geometry=outcome.geometry.details(names),
-            seconds=time.monotonic() - self._clock,
-            carried=carried | {"method": outcome.memory},
-        )
+        return outcome, [clients.names[update.client] for update in updates]
 
-    def _only_evaluate(self, state: State, attempt: int, dropped: Dropped) -> State | None:
-        requests = self.evaluation.joined_with({}, self.clients.present(at_least=1))
-        self.evaluation.finish(self.clients.exchange(requests), self.clients.names)
+    def _from_sums(
+        self, state: State, chosen: list[int], present: list[int], attempt: int
+    ) -> Result:
+        """All in one sum do the same work, or a part of it would be a sum over fewer."""
+        method, start, number = self.method, state.start, state.round + 1
+        if chosen != present:
+            self._only_evaluate(state, attempt)
+        summing = Summing(
+            attempt=attempt,
+            by_rows=self.rules.weighting == "rows",
+            singular_values_in=method.singular_values_in or "",
+            longest_movement=from_sums.longest_movement(
+                start, state.carried, self.rules.max_update_ratio
+            ),
+        )
+        objective = method.objective(number, len(layer_names(start)))
+        riding = self.evaluation.owed_adapter if chosen == present else None
+        request = Request(0, number, start, objective, riding, summing=summing)
+        total, values, movement = self._add_up(request, chosen)
+        self._drop(state, total.failures)
+        if not movement or not steps.are_enough(len(total.clients), len(chosen), self.rules):
+            return None
+        outcome = from_sums.combine(
+            method, start, state.carried, number, values, movement, self.lora_alpha
+        )
+        assert total.vector is not None
+        outcome.metrics["bytes_down"] = len(chosen) * sum(
+            tensor.nbytes for tensor in start.values()
+        )
+        outcome.metrics["bytes_up"] = len(total.clients) * total.vector.nbytes
+        return outcome, total.clients
+
+    def _only_evaluate(self, state: State, attempt: int) -> State | None:
+        if not self.evaluation.is_owed:
+            return state
+        present = self.clients.present(at_least=max(1, self._fewest_in_a_sum))
+        requests = self.evaluation.joined_with({}, present)
+        if self.only_sums:
+            request = replace(requests[present[0]], client=0, summing=Summing(attempt=attempt))
+            self._dropped |= self._add_up(request, present)[0].failures
+        else:
+            self.evaluation.finish(self.clients.exchange(requests), self.clients.names)
         return None if self.evaluation.is_owed else state
 
-    def _until_enough(
-        self, work: Callable[[State, int, Dropped], State | None], state: State
-    ) -> State:
-        dropped: Dropped = {}
+    def _add_up(
+        self, request: Request, chosen: list[int]
+    ) -> tuple[Total, dict[str, float], Adapter]:
+        """The total, its values and its mean movement. Both are empty if there is no total."""
+        layout = request.layout(self.evaluation.tallies)
+        total = self.clients.add_up(request, chosen, layout.size)
+        if total.vector is not None and total.vector[0] != len(total.clients):  # each adds a 1
+            total = Total(None, [], {"all": "the masks did not cancel"})
+        values, movement = ({}, {}) if total.vector is None else layout.decode(total.vector)
+        if request.evaluate is not None:
+            self.evaluation.finish_from_total(values, total.failures)
+        return total, values, movement
+
+    @property
+    def _fewest_in_a_sum(self) -> int:
+        return self.clients.fewest_in_a_sum if self.only_sums else 0
+
+    def _drop(self, state: State, reasons: Mapping[str, str]) -> None:
+        for name, reason in reasons.items():
+            self._dropped[name] = reason
+            log.warning("round %d: dropped %s: %s", state.round + 1, name, reason)
+
+    def _until_enough(self, work: Callable[[State, int], State | None], state: State) -> State:
+        self._dropped = {}
         for attempt in range(self.rules.max_failed_rounds):
-            if result := work(state, attempt, dropped):
+            if result := work(state, attempt):
                 return result
             log.warning("after round %d: too few usable replies", state.round)
-        reasons = "".join(f"\n  {name}: {reason}" for name, reason in list(dropped.items())[:5])
+        reasons = "".join(f"\n  {name}: {why}" for name, why in list(self._dropped.items())[:5])
         raise UserError(
             f"Too few clients gave a usable reply, {self.rules.max_failed_rounds} times in a row. "
             f"Round {state.round} is saved; resume=true goes on from it.{reasons}"

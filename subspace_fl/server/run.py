@@ -15,10 +15,11 @@ from subspace_fl.experiment import summary
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.loading import adapter_sizes
 from subspace_fl.model.lora import ModelSlot
+from subspace_fl.privacy.sums import MAX_CLIENTS
 from subspace_fl.runs import peft_folder, resuming
 from subspace_fl.runs.checkpoint import State, read_checkpoint
 from subspace_fl.runs.folder import RunFolder
-from subspace_fl.server import diagnostics, method_code, warm_start
+from subspace_fl.server import diagnostics, from_sums, method_code, warm_start
 from subspace_fl.server.evaluation import Evaluation
 from subspace_fl.server.method import Method
 from subspace_fl.server.recorder import Recorder
@@ -36,6 +37,10 @@ class Run:
         self, config: Config, folder: RunFolder, method: Method, slot: ModelSlot, *, simulated: bool
     ) -> None:
         self.folder, self.method = folder, method
+        secure_sum = config.rules.secure_sum
+        self._only_sums = not simulated if secure_sum == "auto" else secure_sum
+        if self._only_sums:
+            from_sums.check_method(method)
         self._given_labels = config.reading.labels
         if method.has_momentum and config.rules.server_momentum == "auto":
             config = config.replace(server_momentum=0)
@@ -49,6 +54,8 @@ class Run:
             summary.log_clients(self.recipe, self.data)
             if config.rules.min_replies > (count := len(self.data.client_names)):
                 raise UserError(f"min-replies is above the number of clients, {count}.")
+            if self._only_sums and count > MAX_CLIENTS:
+                raise UserError(f"secure-sum takes up to {MAX_CLIENTS} clients, not {count}.")
         else:
             self.recipe = experiment.settle(_for_deployment(config), history)
 
@@ -88,14 +95,39 @@ class Run:
     def carry_out(self, clients: Clients, unused_keys: list[str]) -> None:
         recipe, method = self.recipe, self.method
         method.check_ranks(clients.ranks.values(), recipe.lora.rank)
+        if self._only_sums and self.data is None:
+            _check_ranks_hide(clients)
         state = self._saved or self._first_state()
-        recorder = Recorder(self.folder, recipe, self.model, self._inputs, state, unused_keys)
+        recorder = Recorder(
+            self.folder,
+            recipe,
+            self.model,
+            self._inputs,
+            state,
+            unused_keys,
+            lambda: self._protections(clients),
+        )
         evaluation = Evaluation(recipe.rules, recipe.task, self._score_here, recorder.record)
         with closing(recorder):
             alpha = recipe.lora.lora_alpha
-            Rounds(recipe.rules, recipe.seed, alpha, method, clients, evaluation, recorder).run(
-                state
-            )
+            Rounds(
+                recipe.rules,
+                recipe.seed,
+                alpha,
+                self._only_sums,
+                method,
+                clients,
+                evaluation,
+                recorder,
+            ).run(state)
+
+    def _protections(self, clients: Clients) -> list[str]:
+        """For the model card."""
+        if self.data is not None:
+            return ["The clients were simulated, on one machine that had all their rows."]
+        masks = "The server saw only sums of the nodes' updates, counts and scores."
+        seen = masks if self._only_sums else "The server saw each node's own update, unmasked."
+        return [seen, *(f"The node {relaxation}." for relaxation in sorted(clients.relaxations))]
 
     def _first_state(self) -> State:
         model, task, lora = self.model, self.recipe.task, self.recipe.lora
@@ -136,11 +168,25 @@ class Run:
         }
 
 
+def _check_ranks_hide(clients: Clients) -> None:
+    ranks, least = list(clients.ranks.values()), clients.fewest_in_a_sum
+    log.info(
+        "%-10s masked; a sum has at least %d nodes, as their policies demand", "privacy", least
+    )
+    if len(set(ranks)) > 1 and ranks.count(max(ranks)) < least:
+        raise UserError(
+            f"Only {ranks.count(max(ranks))} nodes have rank {max(ranks)}, so its last directions "
+            f"would be a sum over fewer than {least}. Lower rank, or let more nodes train at it."
+        )
+
+
 def _for_deployment(config: Config) -> Config:
     """The server has no data, so the run config must say what the data would have."""
     for key in keys_that(Policy.SIMULATED):
         if config.as_dict()[key] != DEFAULTS[key]:
-            raise UserError(f"{key} is for simulations. A node's operator sets its data and rank.")
+            raise UserError(
+                f"{key} is for simulations. A node's operator sets its data, columns and rank."
+            )
     if config.rules.evaluation == "central":
         raise UserError("A deployed server has no data, so evaluation cannot be 'central'.")
     task, labels = config.basics.task, config.reading.labels

@@ -19,8 +19,8 @@ from subspace_fl.transport.messages import Request
 @dataclass(frozen=True)
 class Outcome:
     adapter: Adapter
-    memory: Adapter  # the method's state
-    geometry: diagnostics.Geometry
+    carried: dict[str, Adapter]  # to the next round, such as the method's state
+    geometry: diagnostics.Geometry | None
     metrics: dict[str, float | None]
 
 
@@ -47,8 +47,8 @@ def ask(
     return {k: Request(k, server_round, by_rank[rank], objective) for k, rank in own_ranks.items()}
 
 
-def are_enough(updates: Sequence[Update], asked: int, rules: Rules) -> bool:
-    return len(updates) >= (rules.min_replies or math.ceil(asked / 2))
+def are_enough(usable: int, asked: int, rules: Rules) -> bool:
+    return usable >= (rules.min_replies or math.ceil(asked / 2))
 
 
 def combine(
@@ -65,10 +65,7 @@ def combine(
     weights = [count / sum(counts) for count in counts]
     rank, asked = rank_of(start), requests[updates[0].client]
     clients = [method.with_rank(update.adapter, rank) for update in updates]
-    after, memory = method.aggregate(clients, weights, start, asked.round, memory)
-    if not all(tensor.isfinite().all() for tensor in after.values()):
-        raise UserError(f"Round {asked.round} overflowed. Lower learning-rate.")
-
+    after, memory = aggregate(method, clients, weights, start, asked.round, memory)
     geometry = diagnostics.measure(clients, weights, start, after, lora_alpha / rank)
     trained = [name for name in start if is_trained(name, asked.objective.trained_factors)]
     metrics = geometry.metrics | {
@@ -78,7 +75,21 @@ def combine(
         "bytes_down": sum(t.nbytes for r in requests.values() for t in (r.train or {}).values()),
         "bytes_up": sum(update.adapter[name].nbytes for update in updates for name in trained),
     }
-    return Outcome(after, memory, geometry, metrics)
+    return Outcome(after, {"method": memory}, geometry, metrics)
+
+
+def aggregate(
+    method: Method,
+    clients: list[Adapter],
+    weights: Weights,
+    start: Adapter,
+    number: int,
+    memory: Adapter,
+) -> tuple[Adapter, Adapter]:
+    after, memory = method.aggregate(clients, weights, start, number, memory)
+    if not all(tensor.isfinite().all() for tensor in after.values()):
+        raise UserError(f"Round {number} overflowed. Lower learning-rate.")
+    return after, memory
 
 
 def _mean(updates: Sequence[Update], weights: Weights, key: str) -> float | None:

@@ -16,7 +16,6 @@ from subspace_fl.model.adapter import Adapter, layer_names, rank_of
 from subspace_fl.server import steps
 from subspace_fl.server.method import Method
 from subspace_fl.server.screening import screen
-from subspace_fl.transport import wire
 from subspace_fl.transport.messages import Reply
 from subspace_fl.transport.records import from_record, to_record
 from subspace_fl.transport.waiting import wait_for_nodes
@@ -75,7 +74,7 @@ class LoraStrategy(Method, Strategy):
         updates, dropped = screen(self._requests, by_node, self.max_update_ratio)
         for node, reason in dropped.items():
             log.warning("Round %d: dropped node %d: %s", server_round, node, reason)
-        if not steps.are_enough(updates, len(self._requests), self._rules):
+        if not steps.are_enough(len(updates), len(self._requests), self._rules):
             log.warning("Round %d: too few usable replies; the adapter stays.", server_round)
             return None, None
         outcome = steps.combine(
@@ -83,7 +82,7 @@ class LoraStrategy(Method, Strategy):
             by_rows=self.weighting == "rows",
             lora_alpha=self.lora_alpha,
         )
-        self._memory = outcome.memory
+        self._memory = outcome.carried["method"]
         defined = {key: value for key, value in outcome.metrics.items() if value is not None}
         return to_record(outcome.adapter), MetricRecord({**defined})
 
@@ -119,7 +118,7 @@ class LoraStrategy(Method, Strategy):
 def _read(message: Message) -> Reply:
     """A reply as any Flower client writes it, with records under names of its own."""
     if message.has_error():
-        return Reply(failure=wire.reason_of(message.error))
+        return Reply(failure=message.error.reason or f"error {message.error.code}")
     arrays = list(message.content.array_records.values())
     counted = [
         found for found in message.content.metric_records.values() if "num-examples" in found
@@ -129,6 +128,7 @@ def _read(message: Message) -> Reply:
             failure="a reply needs one ArrayRecord, and one MetricRecord with num-examples"
         )
     try:
-        return Reply(from_record(arrays[0]), wire.numbers_in(counted[0]))
+        numbers = {key: value for key, value in counted[0].items() if not isinstance(value, list)}
+        return Reply(from_record(arrays[0]), numbers)
     except (ValueError, TypeError):
         return Reply(failure="its arrays cannot be read")

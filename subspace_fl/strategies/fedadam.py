@@ -24,6 +24,7 @@ class FedAdam(FedAvg):
     tau: Annotated[float, Field(gt=0)] = 1e-3
 
     has_momentum = True
+    from_sums = True
 
     def update(
         self,

@@ -11,6 +11,8 @@ from subspace_fl.strategies.base import LoraStrategy
 
 
 class FedAvg(LoraStrategy):
+    from_sums = True
+
     def combine(
         self, clients: Sequence[Factors], weights: Weights, previous: Factors, server_round: int
     ) -> Factors:

@@ -12,6 +12,8 @@ from subspace_fl.strategies.base import LoraStrategy
 
 
 class FedSVD(LoraStrategy):
+    from_sums = True
+
     def objective(self, server_round: int, layer_count: int) -> Objective:
         return Objective(trained_factors="b")
 

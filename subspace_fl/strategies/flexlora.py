@@ -13,6 +13,7 @@ from subspace_fl.strategies.base import LoraStrategy
 
 class FlexLoRA(LoraStrategy):
     singular_values_in = "b"
+    from_sums = True
 
     def combine(
         self, clients: Sequence[Factors], weights: Weights, previous: Factors, server_round: int

@@ -26,6 +26,7 @@ class SubspaceReg(LoraStrategy):
     init: str = MethodKeys.init
 
     singular_values_in = "a"
+    from_sums = True
 
     def objective(self, server_round: int, layer_count: int) -> Objective:
         mu = 0.0 if self.mu_share else self.mu

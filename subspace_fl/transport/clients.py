@@ -2,8 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from subspace_fl.transport.messages import Reply, Request
+import numpy as np
+
+from subspace_fl.transport.messages import Reply, Request, Total
 
 
 class Clients(ABC):
@@ -12,6 +15,13 @@ class Clients(ABC):
     def __init__(self, names: Mapping[int, str], ranks: Mapping[int, int]) -> None:
         self.names = dict(names)
         self.ranks = dict(ranks)  # of those that may be below the server's
+        self.relaxations: set[str] = set()  # of protections, by nodes' operators
+        self._least: dict[int, int] = {}
+
+    @property
+    def fewest_in_a_sum(self) -> int:
+        """By the strictest node's policy."""
+        return max(self._least.values(), default=1)
 
     def present(self, at_least: int) -> list[int]:
         """Who can be asked now, after waiting until there are enough."""
@@ -20,6 +30,14 @@ class Clients(ABC):
     @abstractmethod
     def exchange(self, requests: Mapping[int, Request]) -> dict[int, Reply]:
         """A reply for each request, which may be a failure."""
+
+    def add_up(self, request: Request, chosen: list[int], size: int) -> Total:
+        """The sum of the replies' vectors. A simulation needs no masks: they would cancel."""
+        replies = self.exchange({client: replace(request, client=client) for client in chosen})
+        total = np.zeros(size, np.int64)
+        for reply in replies.values():
+            total += reply.vector
+        return Total(total, [self.names[client] for client in chosen], {})
 
 
 class InProcess(Clients):

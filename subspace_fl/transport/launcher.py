@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -23,14 +24,22 @@ from subspace_fl.common.errors import UserError
 START_TIMEOUT = 180.0
 
 
+def own_environment() -> dict[str, str]:
+    """This process's, in which this installation's programs are found and loopback has no proxy."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    return os.environ | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+        "no_proxy": ",".join(filter(None, [direct, "127.0.0.1,localhost"])),
+    }
+
+
 def private_environment(home: Path) -> dict[str, str]:
     """Flower's state in `home`, and no calls by Flower or Ray to anything but this machine."""
     home.mkdir(parents=True, exist_ok=True)
     # Without this file in the home folder, Ray asks the cloud's metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return os.environ | {
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+    return own_environment() | {
         "HOME": str(home),
         "XDG_CACHE_HOME": str(cache),
         "FLWR_HOME": str(home / "flwr"),
@@ -123,15 +132,18 @@ def simulation_superlink(cwd: Path | None = None, **overrides: str) -> Iterator[
         yield env
 
 
-def flwr_run(
-    app: Path, arguments: Sequence[str], env: Mapping[str, str], connection: Sequence[str] = ()
-) -> bool:
+def flwr_json(command: Sequence[str], env: Mapping[str, str]) -> Any:
+    done = subprocess.run([*command, "--format", "json"], env=env, capture_output=True, text=True)
+    if '"success": true' not in done.stdout:
+        raise UserError(f"`flwr {command[1]}` failed: {done.stdout}{done.stderr}".strip())
+    return json.loads(done.stdout)
+
+
+def flwr_run(app: Path, arguments: Sequence[str], env: Mapping[str, str]) -> bool:
     """Submit the app and show its log. Returns whether the run completed."""
-    submit = ["flwr", "run", ".", *connection, "--stream", *arguments]
-    if subprocess.run(submit, env=env, cwd=app, check=False).returncode:
+    if subprocess.run(["flwr", "run", ".", "--stream", *arguments], env=env, cwd=app).returncode:
         return False
-    listing = subprocess.check_output(["flwr", "ls", *connection, "--format", "json"], env=env)
-    latest = max(json.loads(listing)["runs"], key=lambda run: run["pending-at"])
+    latest = max(flwr_json(["flwr", "ls"], env)["runs"], key=lambda run: run["pending-at"])
     return latest["status"] == "finished:completed"
 
 

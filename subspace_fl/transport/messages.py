@@ -1,39 +1,76 @@
 """What a server and a client say to each other, as plain values."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from subspace_fl.model.adapter import Adapter
+from pydantic import Field
+
 from subspace_fl.objective import Objective
+
+if TYPE_CHECKING:  # most steps of a masked sum need no model library
+    import numpy as np
+
+    from subspace_fl.model.adapter import Adapter
+    from subspace_fl.privacy.sums import Layout
 
 
 @dataclass(frozen=True)
 class Briefing:
     """The run that a request belongs to. Clients keep nothing that it does not give again."""
 
-    run_id: str
-    config: Mapping[str, Any]
+    run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]  # a node names a folder by it
+    config: dict[str, str | bool | int | float]
     format: int  # of the run's folder
     base_model: bytes  # its fingerprint
-    code: str  # a digest of the server's
+    code: str  # a digest of the server's, for a simulation's workers
+
+
+@dataclass(frozen=True)
+class Summing:
+    """Asks for a reply that means something only in a sum with the other clients'."""
+
+    attempt: int = 0
+    by_rows: bool = True
+    singular_values_in: Literal["", "a", "b"] = ""  # for a client that cuts the adapter's rank
+    longest_movement: float = 0.0  # 0 is any
 
 
 @dataclass(frozen=True)
 class Request:
     client: int
     round: int
-    train: Adapter | None = None  # the adapter to start from
+    train: "Adapter | None" = None  # the adapter to start from
     objective: Objective = field(default_factory=Objective)
-    evaluate: Adapter | None = None
+    evaluate: "Adapter | None" = None
+    last: bool = False  # `evaluate` is the run's result
+    summing: Summing | None = None
+
+    def layout(self, tallies: Sequence[str]) -> "Layout":
+        """Where each number stands in the vector of a reply that is summed."""
+        from subspace_fl.model.adapter import is_trained
+        from subspace_fl.privacy.sums import TRAINING_VALUES, Layout
+
+        values = [*TRAINING_VALUES] if self.train else []
+        values += ["rows", "count", "loss-sum", *tallies] if self.evaluate else []
+        tensors, factors = sorted((self.train or {}).items()), self.objective.trained_factors
+        return Layout(values, {n: tensor.shape for n, tensor in tensors if is_trained(n, factors)})
 
 
 @dataclass(frozen=True)
 class Reply:
-    trained: Adapter = field(default_factory=dict)  # without the tensors that stayed frozen
+    trained: "Adapter" = field(default_factory=dict)  # without the tensors that stayed frozen
     metrics: dict[str, float] = field(default_factory=dict)  # of the training
     sums: dict[str, float] = field(default_factory=dict)  # of the evaluation
     failure: str = ""
+    vector: Any = None  # all three as whole numbers, if asked for; then nothing else is sent
+
+
+@dataclass(frozen=True)
+class Total:
+    vector: "np.ndarray | None"  # None if too few clients were left
+    clients: list[str]
+    failures: dict[str, str]
 
 
 NO_REPLY = Reply(failure="no reply in time")

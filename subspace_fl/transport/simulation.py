@@ -7,7 +7,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from subspace_fl.common.errors import UserError
-from subspace_fl.transport import wire
+from subspace_fl.transport import envelope, wire
 from subspace_fl.transport.clients import Clients
 from subspace_fl.transport.messages import Briefing, Reply, Request
 
@@ -44,23 +44,25 @@ class Simulation(Clients):
         while len(replies) < len(requests):
             while self._free and waiting:
                 node, client = self._free.pop(), waiting.pop()
-                (key,) = self._grid.push_messages([packer.message(requests[client], node)])
+                packet = wire.pack(*packer.ask(requests[client]))
+                (key,) = self._grid.push_messages([envelope.address(packet, node)])
                 self._busy[key] = node, client
             time.sleep(POLL_SECONDS)
             for message in self._grid.pull_messages(list(self._busy)):
                 node, answered = self._busy.pop(message.metadata.reply_to_message_id)
                 self._free.append(node)
                 if answered is not None:
-                    replies[answered] = _unless_failed(message)
+                    replies[answered] = _unless_failed(message, requests[answered])
         return replies
 
 
-def _unless_failed(message: Message) -> Reply:
+def _unless_failed(message: Message, request: Request) -> Reply:
     """Dropping a failed client would bias the run, and Ray does not replace a dead worker."""
     if not message.has_error():
-        return wire.read_reply(message)
-    if message.error.code == wire.CLIENT_FAILED:
-        raise UserError(message.error.reason)
+        packet = envelope.unwrap(message.content)
+        if failure := (answer := wire.read(wire.Answer, packet)).failure:
+            raise UserError(failure)
+        return wire.read_reply(answer, packet.arrays, request)
     raise UserError(
         f"A simulated client failed: {message.error.reason!s:.1500}\nIf memory ran out, use fewer "
         "nodes or a lower max-tokens-per-pass. resume=true goes on from the last round."

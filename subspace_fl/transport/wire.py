@@ -1,113 +1,200 @@
-"""Requests and replies as Flower's messages, and back.
+"""Requests and replies as bytes: JSON for the values, and safetensors for the arrays.
 
-An adapter travels as one flat array and a layout, because Flower pays a round trip for each array.
+Each side takes the other's bytes as untrusted. Whatever is not as declared here is a `Refusal`.
 """
 
-import json
-import math
-from typing import Any
+import hashlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-import torch
-from flwr.app import ConfigRecord, Error, Message, MessageType, MetricRecord, RecordDict
-from flwr.common.constant import ErrorCode
+import numpy as np
+from pydantic import ConfigDict, Field, ValidationError
 
-from subspace_fl.model.adapter import Adapter
+from subspace_fl import __version__
+from subspace_fl.common.errors import Refusal
 from subspace_fl.objective import Objective
-from subspace_fl.transport.messages import NO_REPLY, Briefing, Reply, Request
-from subspace_fl.transport.records import from_record, to_record
+from subspace_fl.privacy.masking import Advert, Box, Share
+from subspace_fl.privacy.roster import MAX_SITES, Key, Name, Signature, Strict
+from subspace_fl.transport.messages import Briefing, Reply, Request, Summing
 
-CLIENT_FAILED, DATA_CHANGED = 100, 101  # the codes of our error replies, clear of Flower's own
-NEVER = 365 * 24 * 3600.0
-_REASONS = {
-    ErrorCode.NODE_UNAVAILABLE: "the node went offline",
-    ErrorCode.CLIENT_APP_CRASHED: "its process died, perhaps killed for lack of memory",
-    ErrorCode.MESSAGE_UNAVAILABLE: NO_REPLY.failure,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: NO_REPLY.failure,
-}
+MAX_VALUES_BYTES = 2**20
+Model = TypeVar("Model", bound=Strict)
+Step = Literal["greet", "work", "advertise", "share", "mask", "confirm", "reveal"]
+Number = Annotated[int, Field(ge=0, lt=2**63)]
+FEW = Field(max_length=MAX_SITES)
+
+
+class Packet(NamedTuple):
+    values: bytes
+    arrays: bytes = b""
+
+
+class Ask(Strict):
+    """From the server."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    version: str = __version__
+    step: Step
+    briefing: Briefing
+    starting: bool = False  # the greeting is of a new run
+    # A `Request`. Its adapters are named by the prefix that their arrays have.
+    client: Number = 0
+    round: Number = 0
+    objective: Objective = Objective()
+    train: Literal["train"] | None = None
+    evaluate: Literal["train", "evaluate"] | None = None
+    last: bool = False
+    summing: Summing | None = None
+    # The steps of a masked sum.
+    terms: Key | None = None
+    adverts: Annotated[list[Advert], FEW] = []
+    boxes: Annotated[dict[Name, Box], FEW] = {}
+    survivors: Annotated[list[Name], FEW] = []
+    signatures: Annotated[dict[Name, Signature], FEW] = {}
+
+
+class About(Strict):
+    """A node's greeting. It says nothing of its rows."""
+
+    name: Name
+    rank: int
+    roster: Annotated[str, Field(pattern=r"^[A-Z2-7 ]{39}$")]
+    least: int
+    majority: int
+    allows_unmasked: bool
+    runs_submitted_code: bool
+
+
+class Answer(Strict):
+    """From a client."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # the screening names them
+
+    version: str = __version__
+    failure: str = ""
+    fatal: bool = False  # it would change the experiment
+    about: About | None = None
+    metrics: dict[str, float] = {}
+    sums: dict[str, int | float] = {}
+    advert: Advert | None = None
+    boxes: Annotated[dict[Name, Box], FEW] = {}
+    signature: Signature | None = None
+    shares: Annotated[dict[Name, Share], FEW] = {}
+
+
+class _Versioned(Strict):
+    model_config = ConfigDict(extra="ignore")
+
+    version: Annotated[str, Field(pattern=r"^[\w.+]{1,30}$")]
+
+
+def pack(message: Ask | Answer, arrays: bytes = b"") -> Packet:
+    message.version = __version__  # marks it as set
+    return Packet(message.model_dump_json(exclude_unset=True).encode(), arrays)
+
+
+def read(kind: type[Model], packet: Packet) -> Model:
+    if len(packet.values) > MAX_VALUES_BYTES:
+        raise Refusal(f"a message's values take over {MAX_VALUES_BYTES:,} bytes")
+    try:
+        theirs = _Versioned.model_validate_json(packet.values).version
+        if theirs.split(".")[:2] != __version__.split(".")[:2]:
+            raise Refusal(f"subspace-fl {theirs} and {__version__} cannot work together")
+        return kind.model_validate_json(packet.values)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))[:80]
+        raise Refusal(f"a message is malformed at {where!r}") from None
 
 
 class Packer:
-    """Makes the messages of one exchange, most of which share their arrays."""
+    """Packs one exchange's requests, most of which share their arrays."""
 
-    def __init__(self, briefing: Briefing, timeout: float = NEVER) -> None:
-        self._briefing = ConfigRecord(vars(briefing) | {"config": json.dumps(briefing.config)})
-        self._timeout = timeout
-        self._flat: dict[tuple[str, int], RecordDict] = {}
+    def __init__(self, briefing: Briefing) -> None:
+        self._briefing = briefing
+        self._arrays: dict[tuple[int, int], bytes] = {}
 
-    def greeting(self, node: int, starting: bool) -> Message:
-        content = {"briefing": self._briefing, "asked": ConfigRecord({"starting": starting})}
-        return Message(RecordDict({**content}), node, MessageType.QUERY, ttl=self._timeout)
-
-    def message(self, request: Request, node: int) -> Message:
-        asked = {"client": request.client, "round": request.round, **request.objective.to_config()}
-        content = RecordDict({"briefing": self._briefing})
-        for work, adapter in (("train", request.train), ("evaluate", request.evaluate)):
-            if adapter is not None:
-                asked[work] = key = "train" if adapter is request.train else work  # sent once
-                if (key, id(adapter)) not in self._flat:
-                    self._flat[key, id(adapter)] = flatten(adapter, key)
-                content.update(self._flat[key, id(adapter)])
-        content["asked"] = ConfigRecord(asked)
-        return Message(content, node, MessageType.TRAIN, ttl=self._timeout)
+    def ask(self, request: Request, step: Step = "work", **more: Any) -> tuple[Ask, bytes]:
+        adapters = {"train": request.train, "evaluate": request.evaluate}
+        prefixes = {key: None if adapter is None else key for key, adapter in adapters.items()}
+        if request.evaluate is request.train:
+            prefixes["evaluate"], adapters["evaluate"] = prefixes["train"], None
+        if (key := (id(request.train), id(request.evaluate))) not in self._arrays:
+            named = {
+                f"{p}/{n}": t for p, found in adapters.items() for n, t in (found or {}).items()
+            }
+            self._arrays[key] = dump_arrays(named)
+        fields: dict[str, Any] = vars(request) | prefixes | more
+        return Ask(step=step, briefing=self._briefing, **fields), self._arrays[key]
 
 
-def read_briefing(message: Message) -> Briefing:
-    fields: dict[str, Any] = dict(message.content.config_records["briefing"])
-    return Briefing(**fields | {"config": json.loads(fields["config"])})
+def terms_of(ask: Ask, arrays: bytes) -> bytes:
+    """A hash of all that the nodes of one sum must have been asked alike."""
+    digest = hashlib.sha256(ask.model_dump_json(exclude={"boxes", "client", "version"}).encode())
+    digest.update(arrays)
+    return digest.digest()
 
 
-def read_request(message: Message) -> Request:
-    asked: dict[str, Any] = dict(message.content.config_records["asked"])
-    train, evaluate = (
-        unflatten(message.content, asked[work]) if work in asked else None
-        for work in ("train", "evaluate")
-    )
-    return Request(asked["client"], asked["round"], train, Objective.from_config(asked), evaluate)
+def read_request(ask: Ask, arrays: bytes) -> Request:
+    adapters: dict[str | None, Any] = {}
+    for key, tensor in load_arrays(arrays).items():
+        prefix, _, name = key.partition("/")
+        adapters.setdefault(prefix, {})[name] = tensor
+    if adapters.keys() != {ask.train, ask.evaluate} - {None}:
+        raise Refusal("a request's arrays are not those that it names")
+    train, evaluate = adapters.get(ask.train), adapters.get(ask.evaluate)
+    return Request(ask.client, ask.round, train, ask.objective, evaluate, ask.last, ask.summing)
 
 
-def pack_reply(reply: Reply) -> RecordDict:
-    content = flatten(reply.trained, "trained") if reply.trained else RecordDict()
-    content.update(metrics=MetricRecord({**reply.metrics}), sums=MetricRecord({**reply.sums}))
-    return content
+def pack_reply(reply: Reply) -> Packet:
+    if reply.vector is not None:
+        return pack(Answer(), reply.vector.astype("<i8", copy=False).tobytes())
+    return pack(Answer(metrics=reply.metrics, sums=reply.sums), dump_arrays(reply.trained))
 
 
-def read_reply(message: Message) -> Reply:
-    """Whatever a node sent. The server's screening judges the values."""
-    if message.has_error():
-        return Reply(failure=reason_of(message.error))
-    content = message.content
+def read_reply(answer: Answer, arrays: bytes, request: Request) -> Reply:
+    """The server's screening judges the values."""
     try:
-        trained = unflatten(content, "trained") if content.array_records else {}
-    except ValueError:
-        return Reply(failure="its arrays do not match their layout")
-    metrics, sums = (numbers_in(content.metric_records.get(k, {})) for k in ("metrics", "sums"))
-    return Reply(trained, metrics, sums)
+        if answer.failure:
+            return Reply(failure=answer.failure)
+        if request.summing:
+            return Reply(vector=np.frombuffer(arrays, "<i8", len(arrays) // 8))
+        return Reply(load_arrays(arrays), answer.metrics, answer.sums)
+    except Refusal as error:
+        return Reply(failure=str(error))
 
 
-def numbers_in(record: Any) -> dict[str, float]:
-    return {key: value for key, value in record.items() if not isinstance(value, list)}
+def read_answer(packet: Packet) -> Answer:
+    """Whatever a node sent, with any failure as one printable line."""
+    try:
+        answer = read(Answer, packet)
+    except Refusal as error:
+        answer = Answer(failure=str(error))
+    answer.failure = "".join(char if char.isprintable() else " " for char in answer.failure[-500:])
+    return answer
 
 
-def reason_of(error: Error) -> str:
-    """One printable line, whatever a node sent."""
-    reason = _REASONS.get(error.code) or error.reason or f"error {error.code}"
-    return "".join(char if char.isprintable() else " " for char in reason[-500:])
+def dump_arrays(tensors: Mapping[str, Any]) -> bytes:
+    from safetensors.numpy import save
 
-
-def flatten(adapter: Adapter, key: str) -> RecordDict:
-    layout = json.dumps({name: tensor.shape for name, tensor in adapter.items()})
-    flat = torch.cat([tensor.flatten() for tensor in adapter.values()])
-    return RecordDict(
-        {key: to_record({"values": flat}), f"{key}-layout": ConfigRecord({"shapes": layout})}
+    return (
+        save({name: tensor.contiguous().numpy() for name, tensor in tensors.items()})
+        if tensors
+        else b""
     )
 
 
-def unflatten(content: RecordDict, key: str) -> Adapter:
-    """Raises ValueError if the layout does not describe the array."""
+def load_arrays(content: bytes) -> dict[str, Any]:
+    import torch
+    from safetensors import SafetensorError, deserialize
+
     try:
-        shapes = json.loads(str(content[f"{key}-layout"]["shapes"]))
-        flat = from_record(content.array_records[key])["values"]
-        parts = flat.split([math.prod(shape) for shape in shapes.values()])
-        return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
-    except (LookupError, TypeError, AttributeError, RuntimeError, EOFError) as error:
-        raise ValueError("The arrays do not match their layout.") from error
+        parts = dict(sorted(deserialize(content))) if content else {}  # its own order is random
+    except SafetensorError:
+        raise Refusal("a message's arrays cannot be read") from None
+    if any(part["dtype"] != "F32" or not part["data"] for part in parts.values()):
+        raise Refusal("a message has an array that is empty, or not of float32")
+    return {
+        n: torch.frombuffer(p["data"], dtype=torch.float32).view(p["shape"])
+        for n, p in parts.items()
+    }

@@ -57,7 +57,8 @@ def test_a_stored_folder_opens_resumes_and_repeats(stored, command, version, nex
 
 
 @pytest.mark.parametrize(
-    ("version", "next_losses"), [(1, [1.0728004, 1.0930644]), (2, [1.0793066, 1.12982])]
+    ("version", "next_losses"),
+    [(1, [1.0728004, 1.0930644]), (2, [1.0793066, 1.12982]), (3, [1.3138902, 1.1434442])],
 )
 def test_a_stored_folder_resumes_on_its_own_held_out_rows(stored, command, version, next_losses):
     folder = stored(f"format-{version}/held-out")

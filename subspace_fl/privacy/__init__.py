@@ -1,0 +1,1 @@
+"""What keeps a node's numbers from the server, as plain functions of arrays and keys."""

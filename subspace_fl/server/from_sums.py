@@ -1,0 +1,63 @@
+"""A round's result when the server has only sums: the method's rule on the clients' mean."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from subspace_fl.common.errors import UserError
+from subspace_fl.model.adapter import Adapter, rank_of
+from subspace_fl.privacy import sums
+from subspace_fl.server import diagnostics
+from subspace_fl.server.method import Method
+from subspace_fl.server.steps import Outcome, aggregate
+
+
+def check_method(method: Method) -> None:
+    if not method.from_sums:
+        raise UserError(
+            f"{type(method).__name__} needs each client's own update, and with secure-sum the "
+            "server has only their sum. Choose another strategy, or set secure-sum=false, which "
+            "each node's operator must allow."
+        )
+
+
+def longest_movement(start: Adapter, carried: Mapping[str, Adapter], max_ratio: float) -> float:
+    """How far a client may move: some times the longest typical movement of any round so far."""
+    known = carried.get("typical")
+    return max_ratio * (known["movement"].item() if known else sums.norm(start))
+
+
+def combine(
+    method: Method,
+    start: Adapter,
+    carried: Mapping[str, Adapter],
+    server_round: int,
+    values: Mapping[str, float],
+    movement: Adapter,
+    lora_alpha: float,
+) -> Outcome:
+    mean = start | {name: start[name] + change for name, change in movement.items()}
+    after, memory = aggregate(method, [mean], [1.0], start, server_round, carried.get("method", {}))
+    weight = values["weight"]
+    gained, size = sums.squared_sizes(mean, start, lora_alpha / rank_of(start))
+    own_terms = values["weighted_drift"] / weight**2
+    metrics: dict[str, float | None] = dict.fromkeys(diagnostics.KEYS) | {
+        "basis_overlap": _ratio(values["overlap"], values["has_overlap"]),
+        "cancellation_ratio": _ratio(math.sqrt(size) * weight, values["size"]),
+        "update_cancellation_ratio": _ratio(math.sqrt(gained) * weight, values["step"]),
+        "update_own_terms": own_terms,
+        "update_cross_terms": gained - own_terms,
+        "client_drift": values["drift"] / weight,
+        "penalty_gradient_share": _ratio(values["share"], values["has_share"]),
+        "train_loss": values["train_loss"] / weight,
+        "examples": round(values["examples"]),
+        "bounded": round(values["bounded"]),
+    }
+    typical = torch.tensor([math.sqrt(values["movement²"] / weight)], dtype=torch.float64)
+    typical = typical.maximum(carried.get("typical", {}).get("movement", typical))
+    return Outcome(after, {"method": memory, "typical": {"movement": typical}}, None, metrics)
+
+
+def _ratio(top: float, bottom: float) -> float | None:
+    return top / bottom if bottom > 0 else None
