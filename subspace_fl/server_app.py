@@ -101,7 +101,7 @@ def _serve(
             config = config.replace(task=find_task(config.datasets, config.reading))
         method, unused = strategies.build(config), strategies.unused_keys(config.method.strategy)
         config = strategies.with_all_options(config, method)
-        if idle := [key for key in unused if key in config.given]:
+        if idle := [key for key in unused if config.as_dict()[key] != DEFAULTS[key]]:
             log.warning("%-10s %s does not use %s", "method", config.method.strategy, listing(idle))
 
         from subspace_fl.model.lora import ModelSlot

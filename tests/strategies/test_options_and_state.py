@@ -66,6 +66,12 @@ def test_a_key_that_the_method_does_not_use_is_named_and_left_off_the_card(run, 
     assert '"mu": 2.0' in card and "rotation" not in card and "basis-alpha" not in card
 
 
+def test_a_runs_own_config_has_no_key_to_warn_of(run, command):
+    folder = run().path
+    log = command("run", folder / "config.toml", "-sresume=true", f"-soutput-dir={folder}")
+    assert "does not use" not in log and "done already" in log
+
+
 def test_an_option_is_swept_and_varied_for_the_methods_that_have_it():
     flags = {"sweep": ["eta=0.1,1e-2", "rank=2"], "vary": ["beta1=0"]}
     plan = load_plan(None, "fedadam,fedavg", assignments=["strategy-options=tau=1"], **flags)
