@@ -40,6 +40,11 @@ class Config:
         """Every key, as Flower takes it. It has no lists, so they are strings."""
         return DEFAULTS | dict(self.given)
 
+    def differs_from(self, other: "Config") -> list[str]:
+        """The keys with another meaning: a list may be written in several ways."""
+        ours, theirs = self.as_dict(), other.as_dict()
+        return [key for key in KEYS if _typed(key, ours[key]) != _typed(key, theirs[key])]
+
     def replace(self, **changes: Any) -> "Config":
         return parse({**self.given, **{key_name(name): value for name, value in changes.items()}})
 

@@ -36,12 +36,12 @@ def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
     free = set(keys_that(Policy.RESUME))
     if not (before["init-adapter"] and now["init-adapter"]):
         free.remove("init-adapter")
-    if inputs.data is None:  # an older deployment may have a method that needs it off
-        free.add("secure-sum")
+    if inputs.data is None:  # an older deployment may have set columns, or need the masks off
+        free |= {*keys_that(Policy.SIMULATED), "secure-sum"}
     changes = [
         f"{key} was {before[key]!r} and is now {now[key]!r}"
-        for key in now
-        if key not in free and now[key] != before[key]
+        for key in config.differs_from(folder.config())
+        if key not in free
     ]
     for key, digest in inputs.digests.items():
         # An older run did not record them all, and a starting adapter may be gone.

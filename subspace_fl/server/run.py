@@ -57,7 +57,7 @@ class Run:
             if self._only_sums and count > MAX_CLIENTS:
                 raise UserError(f"secure-sum takes up to {MAX_CLIENTS} clients, not {count}.")
         else:
-            self.recipe = experiment.settle(_for_deployment(config), history)
+            self.recipe = experiment.settle(_for_deployment(config, folder), history)
 
         spec = self.recipe.model
         adapter_sizes(spec, config.lora.rank)  # checks the rank before the weights are loaded
@@ -180,13 +180,18 @@ def _check_ranks_hide(clients: Clients) -> None:
         )
 
 
-def _for_deployment(config: Config) -> Config:
+def _for_deployment(config: Config, folder: RunFolder) -> Config:
     """The server has no data, so the run config must say what the data would have."""
+    stored = folder.config().as_dict() if folder.started else DEFAULTS
     for key in keys_that(Policy.SIMULATED):
-        if config.as_dict()[key] != DEFAULTS[key]:
+        if (value := config.as_dict()[key]) == DEFAULTS[key]:
+            continue
+        if value != stored[key] or folder.about["split"]:
             raise UserError(
                 f"{key} is for simulations. A node's operator sets its data, columns and rank."
             )
+        log.warning("This run began with %s=%r, which each operator now sets.", key, value)
+        config = config.replace(**{key: DEFAULTS[key]})
     if config.rules.evaluation == "central":
         raise UserError("A deployed server has no data, so evaluation cannot be 'central'.")
     task, labels = config.basics.task, config.reading.labels

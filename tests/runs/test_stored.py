@@ -16,8 +16,12 @@ from tokenizers import normalizers
 from subspace_fl.common import cache, paths
 from subspace_fl.common.errors import UserError
 from subspace_fl.config import run_config
+from subspace_fl.model.lora import ModelSlot
 from subspace_fl.model.pretrained import open_pretrained
+from subspace_fl.runs import resuming
 from subspace_fl.runs.folder import RunFolder, load_config
+from subspace_fl.server.run import Run
+from subspace_fl.strategies import FedAvg
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -97,6 +101,40 @@ def test_editing_config_toml_changes_no_result(stored, run, command, tmp_path, n
     assert command("predict", folder.path, "the old cat", *base) == before
     command("export", folder.path, tmp_path / "model", *base)
     assert load_config(tmp_path / "model/training-config.toml").lora.lora_alpha == 16
+
+
+def as_version_2_wrote_it(folder, **keys):
+    about = json.loads(folder.about_path.read_text())
+    about["config"] |= {key.replace("_", "-"): value for key, value in keys.items()}
+    folder.about_path.write_text(json.dumps(about))
+
+
+def test_a_list_that_is_written_in_another_way_is_no_change(run):
+    keys = {"labels": "food,colour,animal", "num_server_rounds": 1}
+    as_version_2_wrote_it(run(**keys, target_modules="query,value"), labels=keys["labels"])
+    keys |= {"resume": True, "num_server_rounds": 2}
+    assert len(run(**keys, target_modules=["query", "value"]).metrics()) == 3
+    with pytest.raises(UserError, match="labels was"):
+        run(**keys | {"labels": "colour,food,animal"}, target_modules="query,value")
+
+
+def test_an_older_deployment_resumes_without_the_columns_that_it_set(settings, tmp_path, caplog):
+    def prepared(**keys):
+        config = settings(data="demo", eval_data="", labels="a,b", **keys)
+        folder = RunFolder(tmp_path / "run")
+        return Run(config, folder, FedAvg(), ModelSlot(), simulated=False)
+
+    with pytest.raises(UserError, match="text-column is for simulations"):
+        prepared(text_column="body")
+    first = prepared()
+    first.folder.path.mkdir()
+    inputs = resuming.Inputs(None, first.model.fingerprint, {})
+    resuming.begin(first.folder, first.recipe.config, inputs, 0)
+    as_version_2_wrote_it(first.folder, text_column="body", labels="a,b")
+    assert prepared(text_column="body").briefing.config["text-column"] == ""
+    assert "began with text-column='body'" in caplog.text
+    with pytest.raises(UserError, match="text-column is for simulations"):
+        prepared(text_column="other")
 
 
 def test_a_run_resumes_with_other_min_replies_but_not_from_another_adapter(run):
