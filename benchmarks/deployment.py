@@ -57,8 +57,7 @@ def time_rounds(clone):
         local = LocalFederation(scratch, services)
         local.add_sites({name: {"data": str(data)} for name in NODES}, [MODEL])
         for name in NODES:
-            file = scratch / name / "node.toml"
-            file.write_text(file.read_text().replace("unmasked = false", "unmasked = true"))
+            local.allow_unmasked(name)
             local.start_node(name, OMP_NUM_THREADS="1")
         for name, masked in (("masked", True), ("unmasked", False)):
             submit(

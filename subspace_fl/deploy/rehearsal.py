@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from subspace_fl.client import record
 from subspace_fl.client.home import Home
 from subspace_fl.common.console import log
+from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Policy, Reading
 from subspace_fl.config.run_config import Config, key_name, keys_that
 from subspace_fl.data.reader import Reader
@@ -23,6 +24,7 @@ from subspace_fl.transport import launcher
 from subspace_fl.transport.launcher import Service
 
 NODES = ("north", "south", "west")
+SHORT_WAIT = {"round-timeout": 4}
 
 
 class LocalFederation:
@@ -51,6 +53,10 @@ class LocalFederation:
             home = Home(self.folder / name)
             node_kit.pin(home, node_kit.read_roster(home, self.kit.folder / "roster.json"))
 
+    def allow_unmasked(self, name: str) -> None:
+        file = self.folder / name / "node.toml"
+        file.write_text(file.read_text().replace("unmasked = false", "unmasked = true"))
+
     def start_node(self, name: str, **env: str) -> Service:
         return self._start([self.folder / name / "start.sh"], name, **env)
 
@@ -63,30 +69,39 @@ class LocalFederation:
 def rehearse(config: Config) -> None:
     with launcher.scratch_space() as (folder, services):
         data_files = {name: folder / f"{name}.jsonl" for name in NODES}
-        keys = {"num-server-rounds": 3} | _deal_rows(config, list(data_files.values()))
+        keys = _deal_rows(config, list(data_files.values()))
+        keys["min-nodes"] = len(NODES)
+        keys.setdefault("num-server-rounds", 3)
         log.info("Starting the SuperLink and its proxy. %s each make their keys.", ", ".join(NODES))
-        federation, model = LocalFederation(folder, services), config.basics.model
-        is_local = Path(model).is_absolute()
-        own = {"device": config.machine.device, "task": keys["task"]} | (
-            {"model": model} if is_local else {}
-        )
-        sites = {name: {"data": str(file), **own} for name, file in data_files.items()}
-        federation.add_sites(sites, [] if is_local else [model])
-        log.info("All have pinned the roster %s.", federation.kit.roster.fingerprint)
-        for name in NODES:
-            if config.rules.secure_sum is False:  # as each operator would have to
-                file = folder / name / "node.toml"
-                file.write_text(file.read_text().replace("unmasked = false", "unmasked = true"))
-            federation.start_node(
-                name, OMP_NUM_THREADS=str(max(1, (os.cpu_count() or 1) // len(NODES)))
-            )
-        submit(federation.kit, keys | {"min-nodes": len(NODES)}, federation.env)
-        log.info(
-            "\nWhat left %s, as `subspace-fl audit` tells it:\n%s\n",
-            NODES[0],
-            record.summarise(folder / NODES[0]),
-        )
+        federation = LocalFederation(folder, services)
+        _start_sites(federation, config, keys["task"], data_files)
+        submit(federation.kit, keys, federation.env)
+
+        if config.rules.secure_sum is not False:
+            log.info("A second run now asks for unmasked updates, which no operator has allowed.")
+            prying = {"secure-sum": False, "resume": False, "output-dir": str(folder / "prying")}
+            with suppress(UserError):  # the record shows how it ended
+                submit(federation.kit, keys | prying | SHORT_WAIT, federation.env, quiet=True)
+        summary = record.summarise(folder / NODES[0])
+        log.info("\nWhat left %s, as `subspace-fl audit` tells it:\n%s\n", NODES[0], summary)
     log.info("The rehearsal is over, and its processes have ended.")
+
+
+def _start_sites(
+    federation: LocalFederation, config: Config, task: str, data_files: Mapping[str, Path]
+) -> None:
+    own, hub_ids = {"device": config.machine.device, "task": task}, []
+    if Path(model := config.basics.model).is_absolute():
+        own["model"] = model
+    else:
+        hub_ids.append(model)
+    federation.add_sites({n: {"data": str(file), **own} for n, file in data_files.items()}, hub_ids)
+    log.info("All have pinned the roster %s.", federation.kit.roster.fingerprint)
+    threads = max(1, (os.cpu_count() or 1) // len(NODES))
+    for name in NODES:
+        if config.rules.secure_sum is False:
+            federation.allow_unmasked(name)
+        federation.start_node(name, OMP_NUM_THREADS=str(threads))
 
 
 def _deal_rows(config: Config, targets: Sequence[Path]) -> dict[str, Any]:

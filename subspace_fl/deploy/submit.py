@@ -17,7 +17,9 @@ from subspace_fl.deploy.server_kit import ServerKit
 from subspace_fl.transport import launcher
 
 
-def submit(kit: ServerKit, keys: Mapping[str, Any], env: Mapping[str, str]) -> None:
+def submit(
+    kit: ServerKit, keys: Mapping[str, Any], env: Mapping[str, str], *, quiet: bool = False
+) -> None:
     """Show the run's log until it ends. Raises UserError unless it completes."""
     if not kit.is_running:
         raise UserError(f"The server is not running. Start {kit.folder / 'start.sh'} first.")
@@ -27,7 +29,9 @@ def submit(kit: ServerKit, keys: Mapping[str, Any], env: Mapping[str, str]) -> N
         (file := Path(scratch, "run.toml")).write_text(tomli_w.dumps(keys), "utf-8")
         run_id = launcher.flwr_json([flwr, "run", str(app), "-c", str(file)], env)["run-id"]
     try:
-        subprocess.run([flwr, "log", str(run_id), "--stream"], env=env, check=False)
+        subprocess.run(
+            [flwr, "log", str(run_id), "--stream"], env=env, capture_output=quiet, check=False
+        )
     except KeyboardInterrupt:
         launcher.flwr_json([flwr, "stop", str(run_id)], env)
         raise UserError("The run is stopped. resume=true goes on from its last round.") from None

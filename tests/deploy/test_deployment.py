@@ -124,10 +124,6 @@ def site(tmp_path_factory, model_folder):
             services.callback(stream.close)
             return stream, RunFolder(folder / name)
 
-        def edit(name, old, new):
-            file = folder / name / "node.toml"
-            file.write_text(file.read_text().replace(old, new))
-
         add(north={}, south={}, west={})
         yield SimpleNamespace(
             folder=folder,
@@ -138,7 +134,6 @@ def site(tmp_path_factory, model_folder):
             add=add,
             start=start,
             submit=submit,
-            edit=edit,
             services=services,
         )
 
@@ -276,8 +271,8 @@ def test_no_text_or_count_of_a_node_reached_the_server(site):
 
 def test_operators_can_relax_their_own_nodes_and_it_is_said(site):
     site.nodes["west"].close()
-    site.edit("south", "unmasked = false", "unmasked = true")
-    site.edit("west", "unmasked = false", "unmasked = true")
+    site.federation.allow_unmasked("south")
+    site.federation.allow_unmasked("west")
     home = site.folder / "west"
     stock = ["flower-supernode", "--superlink", f"127.0.0.1:{site.federation.port}"]
     stock += [
@@ -334,6 +329,7 @@ def test_the_rehearsal_runs_from_any_folder_and_stops_cleanly(site, settings, tm
     command = [sys.executable, "-m", "subspace_fl", "rehearse", "run.toml"]
     shown = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert "in 2 sums with: north, south, west" in shown and "pinned the roster" in shown
+    assert "does not allow secure-sum=false" in shown and "CLEAR" not in shown
     assert RunFolder(tmp_path / "out").metrics()[1]["clients"] == NAMES
     assert not (tmp_path / "out/generations.json").exists()
     assert not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(tmp_path)]
