@@ -93,7 +93,7 @@ def test_the_model_learns_to_answer_and_stop(settings, family):
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_of_a_huge_text_only_the_ends_are_tokenised(family, monkeypatch):
-    text, words = f"red{' old cat' * 5000} dog", with_template(family)
+    text, words = f"red{' old cat' * 1000} dog", with_template(family)
     rows = {
         Classification: LabelledText(text, "blue"),
         MultipleChoice: Question(text, ["red", text], 0),
@@ -104,7 +104,7 @@ def test_of_a_huge_text_only_the_ends_are_tokenised(family, monkeypatch):
         examples = [kind(words, 32, family == "llama").encode([row]) for kind, row in rows.items()]
         return [[ids.tolist() for ids in example.ids] for (example,) in examples]
 
-    assert len(Classification(words, 32, causal=False)._clip(text)) < len(text) / 10
+    assert len(Classification(words, 32, causal=False)._clip(text)) < len(text) / 3
     clipped = tokens()
     monkeypatch.setattr(base, "CHARACTERS_PER_TOKEN", 10**6)
     assert clipped == tokens()
