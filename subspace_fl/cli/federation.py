@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from subspace_fl.cli.options import Assignments, ConfigFile
+from subspace_fl.cli.options import Assignments, ConfigFile, config_from
 from subspace_fl.common.console import show_log
 from subspace_fl.common.errors import OLD_KIT, UserError
 from subspace_fl.config.keys import Basics
 
 if TYPE_CHECKING:
-    from subspace_fl.config.run_config import Config
     from subspace_fl.privacy.roster import Roster
 
 NewFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]
@@ -153,7 +152,7 @@ def submit(
     from subspace_fl.deploy.server_kit import ServerKit
     from subspace_fl.transport.launcher import own_environment
 
-    submitting.submit(ServerKit(server), _config(file, assignments).given, own_environment())
+    submitting.submit(ServerKit(server), config_from(file, assignments).given, own_environment())
 
 
 def rehearse(file: ConfigFile = None, assignments: Assignments = None) -> None:
@@ -162,18 +161,11 @@ def rehearse(file: ConfigFile = None, assignments: Assignments = None) -> None:
     Starts the proxy, a SuperLink and three nodes with their own keys, and splits the config's data
     (the demo's by default) between them. Shows what left a node. Needs nginx.
     """
-    config = _config(file, assignments)
+    config = config_from(file, assignments)
     from subspace_fl.deploy.rehearsal import rehearse as carry_out
 
     show_log()
     carry_out(config)
-
-
-def _config(file: Path | None, assignments: list[str] | None) -> "Config":
-    from subspace_fl.config.run_config import with_absolute_paths
-    from subspace_fl.runs.folder import load_config
-
-    return with_absolute_paths(load_config(file, assignments or ()), Path.cwd())
 
 
 def _show(roster: "Roster") -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from subspace_fl.cli.options import Assignments, ConfigFile
+from subspace_fl.cli.options import Assignments, ConfigFile, config_from
 from subspace_fl.common.console import show_log
 
 
@@ -16,10 +16,9 @@ def run(file: ConfigFile = None, assignments: Assignments = None) -> None:
 
     Example: subspace-fl run --set data=tickets.csv --set model=FacebookAI/roberta-base
     """
-    from subspace_fl.config.run_config import with_absolute_paths
-    from subspace_fl.runs.folder import inherit, load_config
+    from subspace_fl.runs.folder import inherit
 
-    settings = inherit(with_absolute_paths(load_config(file, assignments or ()), Path.cwd()))
+    settings = inherit(config_from(file, assignments))
     show_log()
     try:
         from subspace_fl.server_app import run_in_process
@@ -40,11 +39,9 @@ def check(file: ConfigFile = None, assignments: Assignments = None) -> None:
 
     Example: subspace-fl check --set data=tickets.csv
     """
-    from subspace_fl.config.run_config import with_absolute_paths
     from subspace_fl.data.sources import training_sources
-    from subspace_fl.runs.folder import load_config
 
-    config = with_absolute_paths(load_config(file, assignments or ()), Path.cwd())
+    config = config_from(file, assignments)
     training_sources(config.datasets)  # a missing file is reported before PyTorch is imported
     from subspace_fl.cli.preview import preview
 

@@ -63,13 +63,14 @@ class Node:
     def _step(self, home: Home, ask: Ask, arrays: bytes, facts: dict[str, Any]) -> Packet:
         if ask.step == "greet":
             record.note(home.path, "run", run=ask.briefing.run_id, config=ask.briefing.config)
-        config, me = home.config_for(_run_config(ask)), home.member
+        run = _run_config(ask)
+        config, me = home.config_for(run), home.member
         if ask.step == "greet":
             return wire.pack(Answer(about=self._greet(home, ask, config)))
         if ask.step == "work":
             if not home.policy.allow_unmasked:
                 raise Refusal("its policy does not allow an unmasked reply")
-            return wire.pack_reply(self._work(home, ask, arrays, config, facts))
+            return wire.pack_reply(self._work(home, ask, arrays, run, config, facts))
         if ask.step == "advertise" and ask.terms:
             self.masker = Masker(terms=ask.terms)
             return wire.pack(Answer(advert=self.masker.advertise(me, config.lora.rank)))
@@ -78,7 +79,7 @@ class Node:
         if ask.step == "share":
             return wire.pack(Answer(boxes=masker.share(me, ask.adverts)))
         if ask.step == "mask" and ask.summing:
-            reply = self._work(home, ask, arrays, config, facts)
+            reply = self._work(home, ask, arrays, run, config, facts)
             masker.mask(me, wire.terms_of(ask, arrays), ask.boxes, reply.vector)
             return wire.pack_reply(reply)
         if ask.step == "confirm":
@@ -106,22 +107,26 @@ class Node:
         )
 
     def _work(
-        self, home: Home, ask: Ask, arrays: bytes, config: Config, facts: dict[str, Any]
+        self,
+        home: Home,
+        ask: Ask,
+        arrays: bytes,
+        run: Config,
+        config: Config,
+        facts: dict[str, Any],
     ) -> Any:
         from subspace_fl.client import result
 
         client = self._client(home, ask, config)
         request = replace(wire.read_request(ask, arrays), client=node_number(home.name))
-        ranks = {config.lora.rank, _run_config(ask).lora.rank}
+        ranks = {config.lora.rank, run.lora.rank}
         for adapter in filter(None, (request.train, request.evaluate)):
             client.model.check_fit(adapter, ranks)
         reply = client.answer(request)
         facts |= {"round": request.round, "holds": _finite(reply.metrics | reply.sums)}
         if request.last and request.evaluate:
             folder = home.path / "runs" / ask.briefing.run_id
-            scores = result.keep(
-                folder, client, _run_config(ask), request, reply.sums, ask.briefing.format
-            )
+            scores = result.keep(folder, client, run, request, reply.sums, ask.briefing.format)
             record.note(
                 home.path,
                 "result",

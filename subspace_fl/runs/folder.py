@@ -111,7 +111,8 @@ class RunFolder:
         return files.read_lines(self.metrics_path)
 
     def finished(self) -> bool:
-        return any(row["round"] >= self.config().rules.num_server_rounds for row in self.metrics())
+        done = [row["round"] for row in self.metrics()]
+        return bool(done) and max(done) >= self.config().rules.num_server_rounds
 
     def progress(self) -> dict[str, Any]:
         return read_progress(self.checkpoint_path)

@@ -32,7 +32,8 @@ def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
     """Refuse to resume with anything that alters the experiment."""
     if not folder.started:
         return
-    about, before, now = folder.about, folder.config().as_dict(), config.as_dict()
+    about, stored = folder.about, folder.config()
+    before, now = stored.as_dict(), config.as_dict()
     free = set(keys_that(Policy.RESUME))
     if not (before["init-adapter"] and now["init-adapter"]):
         free.remove("init-adapter")
@@ -40,7 +41,7 @@ def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
         free |= {*keys_that(Policy.SIMULATED), "secure-sum"}
     changes = [
         f"{key} was {before[key]!r} and is now {now[key]!r}"
-        for key in config.differs_from(folder.config())
+        for key in config.differs_from(stored)
         if key not in free
     ]
     for key, digest in inputs.digests.items():

@@ -15,7 +15,7 @@ from subspace_fl.config.formats import History
 from subspace_fl.config.run_config import Config, items
 from subspace_fl.model import fingerprint
 from subspace_fl.model.adapter import Adapter
-from subspace_fl.model.lora import LoraModel
+from subspace_fl.model.lora import PEFT_PREFIX, LoraModel
 from subspace_fl.runs.folder import ADAPTER_WEIGHTS, RunFolder
 from subspace_fl.tasks.base import Task
 
@@ -56,7 +56,7 @@ def adopt_settings(config: Config, folder: RunFolder | None = None) -> Config:
         "rank": saved["r"],
         "lora-alpha": saved["lora_alpha"]
         * (math.sqrt(saved["r"]) if saved.get("use_rslora") else 1),
-        "target-modules": json.dumps([name.removeprefix("base_model.model.") for name in layers]),
+        "target-modules": json.dumps([name.removeprefix(PEFT_PREFIX) for name in layers]),
     }
     for key, value in settings.items():
         asked = config.given.get(key, value)
