@@ -72,4 +72,4 @@ def _host() -> "Host":
     """This process's own: Flower gives a ClientApp no other place for what outlives a message."""
     from subspace_fl.client.host import Host
 
-    return Host()
+    return Host(simulated=True)

@@ -76,7 +76,7 @@ def run_in_process(
         from subspace_fl.transport.clients import InProcess
 
         assert run.data is not None
-        client = Client(run.recipe, run.data, run.model)
+        client = Client(run.recipe, run.data, run.model, plan=run.plan)
         return InProcess(run.data.client_names, run.data.client_ranks(), client.answer)
 
     config = with_absolute_paths(config, Path.cwd())

@@ -134,9 +134,11 @@ def node(folder: Node) -> None:
 def audit(node: Node) -> None:
     """On a node: summarise all that has left it. Its record.jsonl has every message."""
     from subspace_fl.client import record
+    from subspace_fl.client.ledger import Ledger
     from subspace_fl.deploy import node_kit
 
-    print(record.summarise(node_kit.open_home(node).path))
+    home = node_kit.open_home(node)
+    print(record.summarise(home.path), Ledger(home), sep="\n\n")
 
 
 def submit(

@@ -6,9 +6,9 @@ from subspace_fl import experiment, strategies
 from subspace_fl.common.console import log, size
 from subspace_fl.config.run_config import Config
 from subspace_fl.data.federated import FederatedData
-from subspace_fl.experiment import Recipe, summary
+from subspace_fl.experiment import Recipe, privacy, summary
 from subspace_fl.model.loading import adapter_sizes
-from subspace_fl.server import steps, warm_start
+from subspace_fl.server import from_sums, steps, warm_start
 from subspace_fl.server.method import Method
 from subspace_fl.tasks.base import Task
 
@@ -24,6 +24,11 @@ def preview(config: Config) -> None:
     summary.log_data(recipe, data)
     print("", *_first_row(recipe.task, data), "", sep="\n", flush=True)  # also if there is no split
     summary.log_clients(recipe, data)
+    only_sums = from_sums.is_wanted(config, simulated=True)
+    if only_sums:
+        from_sums.check_method(method)
+    plan = privacy.make_plan(recipe.config) if config.privacy.is_on else None
+    privacy.log_plan(plan, recipe.config, data, only_sums=only_sums)
     print("", *_clients(data), "", _traffic(recipe, data, method), sep="\n")
 
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import ConfigDict, Field, ValidationError
 
 from subspace_fl.common import files, paths
 from subspace_fl.common.errors import Refusal, UserError, listing, suggest
-from subspace_fl.config.keys import Policy
+from subspace_fl.config.keys import DEPLOYED_EPSILON, Policy, Privacy
 from subspace_fl.config.run_config import (
     DEFAULTS,
     Config,
@@ -18,6 +18,7 @@ from subspace_fl.config.run_config import (
     keys_that,
     parse,
     read_toml,
+    refuse_row_limits,
     with_absolute_paths,
 )
 from subspace_fl.privacy.masking import Member
@@ -34,6 +35,9 @@ class NodePolicy(Strict):
     models: list[str] = []
     min_peers: Annotated[int, Field(ge=2)] | None = None
     allow_unmasked: bool = False
+    epsilon: Positive | Literal["none"] = DEPLOYED_EPSILON  # of one run; "none" lifts these three
+    delta: Positive = Privacy.delta
+    budget: Positive = 8.0  # the most that the ε of all runs add up to
     max_message_megabytes: Positive = 1000
     max_disk_gigabytes: Positive = 20
     # The largest values that a run's config may have.
@@ -109,6 +113,7 @@ class Home:
         for key, most in policy.most.items():
             if asked[key] > most:
                 raise Refusal(f"its policy does not allow {key} above {most}")
+        refuse_row_limits(run)
         values = asked | {key: DEFAULTS[key] for key in keys_that(Policy.PRIVATE)}
         return parse(values | {"partitioner": "iid", "num-clients": 1} | own)
 

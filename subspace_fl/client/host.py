@@ -13,7 +13,8 @@ from subspace_fl.transport.messages import Briefing
 class Host:
     """Keeps the data and the model of the run that it last worked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, simulated: bool) -> None:
+        self._simulated = simulated
         self._slot = ModelSlot()
         self._last: tuple[tuple[Briefing, Config], Client] | None = None
 
@@ -22,9 +23,12 @@ class Host:
     ) -> Client:
         if afresh or not self._last or self._last[0] != (briefing, config):
             self._last = None
-            recipe, data = experiment.prepare(config, history)
+            recipe, data = experiment.prepare(config, history, on_a_node=not self._simulated)
             model = self._slot.get(recipe.model)
             if not fingerprint.match(model.fingerprint, briefing.base_model):
                 raise Refusal(f"its base model is not the run's, {briefing.config['model']!r:.200}")
-            self._last = (briefing, config), Client(recipe, data, model)
+            self._last = (
+                (briefing, config),
+                Client(recipe, data, model, self._simulated, briefing.plan),
+            )
         return self._last[1]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from subspace_fl.client import record
 from subspace_fl.client.home import Home
+from subspace_fl.client.ledger import Ledger
 from subspace_fl.common import paths
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import DataError, Refusal, UserError
@@ -65,20 +66,26 @@ class Node:
             record.note(home.path, "run", run=ask.briefing.run_id, config=ask.briefing.config)
         run = _run_config(ask)
         config, me = home.config_for(run), home.member
+        if config.privacy.is_on != (ask.briefing.plan is not None):
+            raise Refusal("the run's epsilon and its plan do not go together")
         if ask.step == "greet":
             return wire.pack(Answer(about=self._greet(home, ask, config)))
         if ask.step == "work":
             if not home.policy.allow_unmasked:
                 raise Refusal("its policy does not allow an unmasked reply")
+            if ask.summing and ask.summing.fewest:
+                raise Refusal("it shares the noise only under a mask")
             return wire.pack_reply(self._work(home, ask, arrays, run, config, facts))
         if ask.step == "advertise" and ask.terms:
             self.masker = Masker(terms=ask.terms)
-            return wire.pack(Answer(advert=self.masker.advertise(me, config.lora.rank)))
+            return wire.pack(Answer(advert=self.masker.advertise(me, config.lora.rank, ask.least)))
         if (masker := self.masker) is None:
             raise Refusal("it has no sum under way")
         if ask.step == "share":
             return wire.pack(Answer(boxes=masker.share(me, ask.adverts)))
         if ask.step == "mask" and ask.summing:
+            if ask.summing.fewest > 2:  # it adds only its share of the noise
+                masker.require_sum_of(ask.summing.fewest)
             reply = self._work(home, ask, arrays, run, config, facts)
             masker.mask(me, wire.terms_of(ask, arrays), ask.boxes, reply.vector)
             return wire.pack_reply(reply)
@@ -91,11 +98,15 @@ class Node:
         raise Refusal(f"it was asked to {ask.step} without what that needs")
 
     def _greet(self, home: Home, ask: Ask, config: Config) -> About:
-        from subspace_fl.experiment import summary
+        from subspace_fl.experiment import privacy, summary
 
         client, me = self._client(home, ask, config), home.member
         log.info("Joined a run as %s, on %s.", me.name, client.model.describe())
         summary.log_data(client.recipe, client.data)
+        if plan := ask.briefing.plan:
+            log.info("%-10s the run may spend ε = %.2f. %s", "privacy", plan.epsilon, Ledger(home))
+            units, classes = len(client.data.training.units()), len(client.data.labels)
+            privacy.warn_if_too_few(config, units, len(me.roster.sites), classes, plan.epsilon)
         return About(
             name=me.name,
             rank=config.lora.rank,
@@ -122,11 +133,15 @@ class Node:
         ranks = {config.lora.rank, run.lora.rank}
         for adapter in filter(None, (request.train, request.evaluate)):
             client.model.check_fit(adapter, ranks)
+        if plan := ask.briefing.plan:
+            share = config.datasets.eval_fraction
+            facts["epsilon"] = Ledger(home).spend(ask.briefing.run_id, plan, share, request.cost)
         reply = client.answer(request)
         facts |= {"round": request.round, "holds": _finite(reply.metrics | reply.sums)}
         if request.last and request.evaluate:
             folder = home.path / "runs" / ask.briefing.run_id
-            scores = result.keep(folder, client, run, request, reply.sums, ask.briefing.format)
+            sums = client.exact_scores(request) if plan else reply.sums
+            scores = result.keep(folder, client, run, request, sums, ask.briefing.format)
             record.note(
                 home.path,
                 "result",
@@ -137,16 +152,17 @@ class Node:
         return reply
 
     def _client(self, home: Home, ask: Ask, config: Config) -> "Client":
+        Ledger(home).admit(ask.briefing.run_id, ask.briefing.plan, config.datasets.eval_fraction)
         from subspace_fl.client.host import Host
 
-        self._host = self._host or Host()
+        self._host = self._host or Host(simulated=False)
         greeting = ask.step == "greet"  # its file may have changed since the last one
         client = self._host.client_for(
             ask.briefing, config, History(ask.briefing.format), afresh=greeting
         )
         digests = [store.digest for store in client.data.stores.values()]
         check_same_data(ask.briefing.run_id, home.name, digests, starting=greeting and ask.starting)
-        return replace(client, simulated=False)
+        return client
 
 
 def check_same_data(run_id: str, name: str, digests: list[str], *, starting: bool) -> None:

@@ -62,9 +62,11 @@ def _of_run(run: str, entries: list[dict[str, Any]]) -> str:
     for config in [entry["config"] for entry in entries if entry["event"] == "run"][-1:]:
         shown = (
             f"{key} {config.get(key)!r:.80}"
-            for key in ("task", "model", "strategy", "num-server-rounds")
+            for key in ("task", "model", "strategy", "num-server-rounds", "epsilon")
         )
         lines.append(f"  asked for: {', '.join(shown)}")
+    for spent in [entry["epsilon"] for entry in sent if "epsilon" in entry][-1:]:
+        lines.append(f"  spent ε = {spent:.2f}: all that came from its rows had noise in it")
     peers = Counter(", ".join(entry["peers"]) for entry in sent if entry.get("peers"))
     lines += [f"  in {count} sums with: {names}" for names, count in peers.items()]
     times, sizes = Counter[str](), Counter[str]()

@@ -23,7 +23,10 @@ def keep(
     scores = recipe.task.metrics(sums) if sums["count"] else {}
     path.mkdir(parents=True, exist_ok=True)
     resuming.begin(
-        folder, recipe.config, resuming.Inputs(client.data, model.fingerprint, {}), request.round
+        folder,
+        recipe.config,
+        resuming.Inputs(client.data, model.fingerprint, {}, client.plan),
+        request.round,
     )
     peft_folder.write_description(folder.adapter_path, recipe, model)
     peft_folder.write_weights(folder.adapter_path, model, request.evaluate)

@@ -1,15 +1,18 @@
 """A client's work on one request: evaluation, and local training. It keeps nothing in between."""
 
-from dataclasses import dataclass, replace
+import secrets
+from dataclasses import dataclass
 
 import torch
 
-from subspace_fl.common.seeds import derive_seed
+from subspace_fl.client.private import PrivateWork
+from subspace_fl.common.seeds import derive_seed, stream
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.experiment import Recipe
 from subspace_fl.model.adapter import Adapter, rank_of, with_rank
 from subspace_fl.model.lora import LoraModel
-from subspace_fl.privacy import sums
+from subspace_fl.privacy import noise, sums
+from subspace_fl.privacy.accounting import Plan
 from subspace_fl.training import loop
 from subspace_fl.transport.messages import Reply, Request
 
@@ -20,51 +23,86 @@ class Client:
     data: FederatedData
     model: LoraModel
     simulated: bool = True  # it is then the partition that a request names; a node has only one
+    plan: Plan | None = None  # of a private run
 
     def answer(self, request: Request) -> Reply:
-        if request.summing is None:
+        if (summing := request.summing) is None:
             return self._in_the_clear(request)
-        layout, start, summing = (
-            request.layout(self.recipe.task.tallies),
-            request.train,
-            request.summing,
-        )
+        tallies, start = self.recipe.task.tallies, request.train
+        scores = self._scores(request)
         if start is None:
-            reply = self._in_the_clear(request)
-            return replace(reply, vector=layout.encode(reply.sums, {}))
+            return Reply(sums=scores, vector=request.layout(tallies).encode(scores, {}))
 
         # All in a sum must be sent the same adapter, so a client of lower rank cuts it itself.
         rank, scaled = rank_of(start), summing.singular_values_in
         own_rank = self.data.client_ranks().get(request.client, self.recipe.lora.rank)
         cut = with_rank(start, own_rank, scaled)
-        reply = self._in_the_clear(replace(request, train=cut))
-        change = {name: reply.trained.get(name, tensor) - tensor for name, tensor in cut.items()}
+        if self.plan and self.plan.steps == 1:
+            layout = request.layout(
+                tallies, self.recipe.private_tensors(self.model, request.objective)
+            )
+            self.model.load(cut, self.recipe.lora.lora_alpha)
+            rows = self.data.training_rows(self._partition(request))
+            gradient = self._privately(request, "train").gradient(rows, layout.shapes)
+            return Reply(sums=scores, vector=layout.encode(scores | {"weight": 1}, gradient))
+
+        trained, metrics = self._train(request, cut)
+        change = {name: trained.get(name, tensor) - tensor for name, tensor in cut.items()}
         movement, bounded = _bounded(with_rank(change, rank, scaled), summing.longest_movement)
-        weight = reply.metrics["num-examples"] if summing.by_rows else 1
+        weight = metrics["num-examples"] if summing.by_rows else 1
         scale = self.recipe.lora.lora_alpha / rank
-        values = sums.describe_update(start, movement, reply.metrics, weight, scale)
-        return replace(
-            reply, vector=layout.encode(values | reply.sums | {"bounded": bounded}, movement)
-        )
+        values = sums.describe_update(start, movement, metrics, weight, scale)
+        vector = request.layout(tallies).encode(values | scores | {"bounded": bounded}, movement)
+        return Reply(trained, metrics, scores, vector=vector)
+
+    def exact_scores(self, request: Request) -> dict[str, float]:
+        """In a private run, these must stay with the client."""
+        assert request.evaluate is not None
+        self.model.load(request.evaluate, self.recipe.lora.lora_alpha)
+        rows = self.data.evaluation_rows(self._partition(request))
+        return loop.evaluate(self.model, self.recipe.task, rows)
 
     def _in_the_clear(self, request: Request) -> Reply:
-        task, model, lora_alpha = self.recipe.task, self.model, self.recipe.lora.lora_alpha
-        partition = request.client if self.simulated else 0
-        totals = {}
-        if request.evaluate is not None:
-            model.load(request.evaluate, lora_alpha)
-            totals = loop.evaluate(model, task, self.data.evaluation_rows(partition))
+        scores = self._scores(request)
         if request.train is None:
-            return Reply(sums=totals)
+            return Reply(sums=scores)
+        return Reply(*self._train(request, request.train), scores)
 
-        model.load(request.train, lora_alpha)
-        rows = self.data.training_rows(partition)
+    def _scores(self, request: Request) -> dict[str, float]:
+        if request.evaluate is None:
+            return {}
+        if not self.plan:
+            return self.exact_scores(request)
+        self.model.load(request.evaluate, self.recipe.lora.lora_alpha)
+        rows = self.data.evaluation_rows(self._partition(request))
+        return self._privately(request, "score").scores(rows)
+
+    def _train(self, request: Request, start: Adapter) -> tuple[Adapter, dict[str, float]]:
+        task, model, objective = self.recipe.task, self.model, request.objective
+        model.load(start, self.recipe.lora.lora_alpha)
+        rows = self.data.training_rows(self._partition(request))
+        if self.plan:
+            self._privately(request, "train").train(rows, objective)
+            # Steps against noise take a client with more rows further, so all weigh the same.
+            counts = {"num-examples": 1.0, "server-round": request.round}
+            return model.read(objective.trained_factors), counts
         seed = derive_seed(self.recipe.seed, "train", request.round, request.client)
         classes = rows.class_counts(len(task.labels)) if task.labels else None
         schedule = self.recipe.schedule
-        trained, metrics = loop.train(model, task, rows, request.objective, schedule, seed, classes)
-        counts = {"num-examples": len(rows), "server-round": request.round}
-        return Reply(trained, metrics | counts, totals)
+        trained, metrics = loop.train(model, task, rows, objective, schedule, seed, classes)
+        return trained, metrics | {"num-examples": len(rows), "server-round": request.round}
+
+    def _privately(self, request: Request, purpose: str) -> PrivateWork:
+        assert self.plan is not None
+        source: noise.Source = secrets.token_bytes
+        if self.simulated:
+            name = purpose, request.round, request.client, request.train is None
+            source = stream(self.recipe.seed, "noise", *name).bytes
+        share = noise.share(request.summing.fewest if request.summing else 0)
+        return PrivateWork(self.recipe, self.model, self.plan, source, share)
+
+    def _partition(self, request: Request) -> int:
+        return request.client if self.simulated else 0
 
 
 def _bounded(movement: Adapter, longest: float) -> tuple[Adapter, bool]:

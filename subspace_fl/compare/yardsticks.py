@@ -13,7 +13,8 @@ def runs_for(yardstick: str, config: Config, history: History) -> dict[str, Conf
     """The runs that make up a result, by the name of their folder within its folder."""
     if not yardstick:
         return {"": config}
-    data, rules = prepare(config, history)[1], config.rules
+    recipe, data = prepare(config, history)
+    rules = recipe.rules
     rounds = range(1, rules.num_server_rounds + 1)
     asked = (sample(data.client_names, rules, config.basics.seed, number) for number in rounds)
     turns = Counter(client for chosen in asked for client in chosen)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 3
+FORMAT = 4
 # For each older format, the keys that its configs lack, with the values that its runs had.
 ADDED_AFTER: dict[int, dict[str, Any]] = {
     1: {
@@ -19,6 +19,14 @@ ADDED_AFTER: dict[int, dict[str, Any]] = {
         "averaging": 0,
     },
     2: {"encoding": "utf-8", "strategy-options": "", "secure-sum": "auto"},
+    3: {
+        "pooling": "model",
+        "epsilon": "auto",
+        "delta": 1e-6,
+        "privacy-unit-column": "",
+        "private-steps": 1,
+        "sample-rate": "auto",
+    },
 }
 
 

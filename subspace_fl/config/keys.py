@@ -15,6 +15,7 @@ from subspace_fl.common.errors import suggest
 from subspace_fl.common.paths import modules_in
 
 DEMO = "demo"
+DEPLOYED_EPSILON = 4.0
 TRACKERS = ("tensorboard", "wandb")
 Auto = Literal["auto"]
 
@@ -216,6 +217,9 @@ class Lora:
     target_modules: tuple[str, ...] = key(
         (), "endings of layer names; unset, the language model's linear layers, but for routers "
         "and one-wide gates")
+    pooling: Literal["auto", "mean", "model"] = key(
+        "auto", "what a classifier reads: the [`mean`](methods.md#mean-pooling) of a BERT's "
+        "tokens, as in a private run, or the `model`'s own choice", CARD)
     init_adapter: str = key(
         "", "a run's or a PEFT adapter's folder to start from", RESUME | PRIVATE | PATH)
 
@@ -248,7 +252,8 @@ class Schedule:
 class Rules:
     """Rounds"""
 
-    num_server_rounds: int = key(10, "rounds of training", RESUME | CARD, ge=0)
+    num_server_rounds: int = key(
+        10, "rounds of training; a private run has its task's own default", RESUME | CARD, ge=0)
     fraction_train: float = key(1.0, "the share of clients in a round", CARD, gt=0, le=1)
     sampling: Literal["turns", "random"] = key(
         "turns", "clients take turns in a seeded order, or are drawn at `random`")
@@ -262,11 +267,11 @@ class Rules:
     evaluation: Literal["auto", "central", "federated"] = key(
         "auto", "`central` in a simulation, unless set to `federated`, as a deployment always is")
     secure_sum: bool | Auto = key(
-        "auto", "the server gets [only sums](privacy.md): true in a deployment, and in a "
-        "simulation false")
+        "auto", "the server gets [only sums](privacy.md): true in a deployment and in "
+        "a private simulation, and else false")
     eval_every: int = key(
-        1, "rounds between evaluations; the last is always evaluated, and with 0 only that",
-        RESUME, ge=0)
+        1, "rounds between evaluations, 10 in a private run; the last is always evaluated, and "
+        "with 0 only that", RESUME, ge=0)
     min_nodes: int = key(2, "nodes that a deployment waits for at its start", RESUME, ge=1)
     min_replies: int = key(
         0, "usable replies that a round needs; 0 is half of those asked", RESUME, ge=0)
@@ -277,6 +282,36 @@ class Rules:
         10.0, "an update this many times the median is dropped, or with `secure-sum` cut back; 0 "
         "keeps all", FIXED,
         lambda ratio: _must(not 0 < ratio <= 1, "it must be above 1, or 0"), ge=0)
+
+    def evaluates(self, number: int) -> bool:
+        due = self.eval_every > 0 and number % self.eval_every == 0
+        return due or number == self.num_server_rounds
+
+
+@dataclass(frozen=True)
+class Privacy:
+    """Differential privacy
+
+    [Privacy](privacy.md#training-under-noise) explains these, and the other defaults that change.
+    """
+
+    epsilon: float | Literal["auto", "none"] = key(
+        "auto", "ε of the whole run: 4 in a deployment, and `none` in a simulation", CARD,
+        ge=0.1, le=50)
+    delta: float = key(1e-6, "δ of the whole run", CARD, ge=1e-10, le=1e-2)
+    privacy_unit_column: str = key(
+        "", "names each row's person, whose rows are then protected, and held out, together",
+        OPERATOR | SIMULATED | UNTUNABLE)
+    private_steps: int = key(
+        1, "steps in a round; with more than one, each node must add all of the noise", CARD,
+        ge=1, le=100)
+    sample_rate: float | Auto = key(
+        "auto", "a row's chance to be in a step: the task's own, over `private-steps`", CARD,
+        gt=0, le=1)
+
+    @property
+    def is_on(self) -> bool:
+        return not isinstance(self.epsilon, str)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import Annotated, Any, get_args
 import tomli_w
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from subspace_fl.common.errors import UserError, suggest
+from subspace_fl.common.errors import Refusal, UserError, suggest
 from subspace_fl.common.paths import is_hub_id
 from subspace_fl.config import keys
 from subspace_fl.config.keys import Policy
@@ -32,6 +32,7 @@ class Config:
     lora: keys.Lora
     schedule: keys.Schedule
     rules: keys.Rules
+    privacy: keys.Privacy
     machine: keys.Machine
     output: keys.Output
     given: Mapping[str, Any]  # the keys that were set, as opposed to left at their defaults
@@ -119,6 +120,14 @@ def with_absolute_paths(config: Config, base: Path, *, refusal: str = "") -> Con
     return config.replace(**found)
 
 
+def refuse_row_limits(config: Config) -> None:
+    limit = next(filter(config.as_dict().get, ("max-train-rows", "max-eval-rows")), None)
+    if limit and config.privacy.is_on:
+        raise Refusal(
+            f"{limit} cannot be set in a private deployment: one row would push out another"
+        )
+
+
 def read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
@@ -179,8 +188,8 @@ def _typed(name: str, value: Any) -> Any:
 def _flat_type(name: str) -> Any:
     key = KEYS[name]
     limits = Field(**key.metadata["limits"])
-    if key.type == float | keys.Auto:
-        return Annotated[float, limits] | keys.Auto
+    if float in get_args(key.type):  # or a word
+        return Annotated[float, limits] | get_args(key.type)[1]
     if key.default == ():
         return str
     return Annotated[key.type, limits] if key.metadata["limits"] else key.type

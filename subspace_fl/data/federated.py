@@ -1,6 +1,7 @@
 """A run's data: each client's training rows, and the rows that the result is measured on."""
 
 import hashlib
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,20 @@ class FederatedData:
         *,
         seed: int,
         scored_by_clients: bool,
+        unit_column: str = "",
+        sealed: bool = False,
     ) -> None:
+        """`sealed` is for a node in a private run. No row may then make it fail, since the server
+        would see that, or decide what becomes of another row."""
+        self._sealed = sealed
+        reading = replace(reading, skip_bad_rows=True) if sealed else reading
         self._datasets, self._partitioning, self._seed = datasets, partitioning, seed
         self._natural = partitioning.partitioner in ("natural", "files")  # groups are the clients
         self._score_own_rows = scored_by_clients and self._natural
 
         def store(sources: list[Source], *, grouped: bool) -> Store:
-            own = Reader(task.name, reading, group_column=partitioning.partition_by * grouped)
+            group_column = partitioning.partition_by * grouped
+            own = Reader(task.name, reading, group_column=group_column, unit_column=unit_column)
             by_file = grouped and partitioning.partitioner == "files"
             return open_store(sources, own, task, by_file=by_file, legacy=history.legacy)
 
@@ -58,7 +66,8 @@ class FederatedData:
         self.labels = list(reading.labels) or self.store.found_labels()
         if task.has_classes and len(self.labels) < 2:
             raise DataError(f"The task needs two labels or more, not only {self.labels}.")
-        self.rows = self.store.rows(self.labels)
+        every_row = self.store.rows(self.labels, strict=not sealed)
+        self.rows = every_row.labelled()
         self.eval_store = (
             store(eval_sources, grouped=self._score_own_rows) if eval_sources else None
         )
@@ -66,16 +75,20 @@ class FederatedData:
         self.partitioner = partitioning.partitioner
         if self.partitioner == "auto":
             self.partitioner = "dirichlet" if any(self.store.group_names) else "iid"
-        if history.legacy:
+        if sealed:
+            sides = holdout.by_unit(datasets, self.store, self.eval_store)
+        elif history.legacy:
             sides = holdout.by_seed(datasets, self.store, self.eval_store, seed)
         else:
             sides = holdout.by_hash(datasets, self.store, self.eval_store, history.trained_rows)
         self.notes, self.inherited = sides.notes, history.trained_rows
-        self.evaluation = (self.eval_store or self.store).rows(self.labels)[sides.evaluation]
-        self.validation = self.rows[sides.validation]
-        self.training = self.rows[
-            split.at_most(sides.train, datasets.max_train_rows, seed, "train")
-        ]
+        if strangers := len(every_row) - len(self.rows):
+            self.notes.append(f"{strangers:,} rows are left out: the run lacks their labels")
+        scored = (self.eval_store or self.store).rows(self.labels, strict=not sealed)
+        self.evaluation = scored[sides.evaluation].labelled()
+        self.validation = every_row[sides.validation]
+        trained = split.at_most(sides.train, datasets.max_train_rows, seed, "train")
+        self.training = every_row[trained].labelled()
         self.train_groups = self.store.groups[self.training.indices]
 
     @property
@@ -103,7 +116,7 @@ class FederatedData:
 
     def evaluation_rows(self, client: int) -> Rows:
         """The client's own evaluation rows, or else a share that is skewed as its training is."""
-        return self.evaluation[self._evaluation_owners == client]
+        return self.evaluation if self._sealed else self.evaluation[self._scorers == client]
 
     def client_sizes(self) -> np.ndarray:
         return np.bincount(self.owners)
@@ -114,7 +127,7 @@ class FederatedData:
         if not self.labels:
             names = [""] if self._natural else self.store.group_names
             kinds = np.zeros_like(self.train_groups) if self._natural else self.train_groups
-        counts = np.zeros((self.owners.max() + 1, len(names)), np.int32)
+        counts = np.zeros((self.owners.max(initial=0) + 1, len(names)), np.int32)
         np.add.at(counts, (self.owners, kinds), 1)
         return names, counts
 
@@ -131,6 +144,11 @@ class FederatedData:
         return [
             names[group] for group in np.setdiff1d(range(len(names)), self.train_groups).astype(int)
         ]
+
+    def count_roamers(self) -> int:
+        """How many people have training rows at more than one client."""
+        pairs = np.unique(np.column_stack([_first_rows(self.training)[1], self.owners]), axis=0)
+        return int((np.bincount(pairs[:, 0]) > 1).sum())
 
     def count_strays(self) -> int:
         """How many evaluation rows belong to no client, where clients should have their own."""
@@ -155,12 +173,16 @@ class FederatedData:
         return groups[source.groups[self.evaluation.indices]]
 
     @cached_property
-    def _evaluation_owners(self) -> np.ndarray:
-        groups, seed = self._evaluation_groups, self._seed
-        return split.deal_like(groups, self.train_groups, self.owners, seed)
+    def _scorers(self) -> np.ndarray:
+        """The client of each evaluation row."""
+        first, person = _first_rows(self.evaluation)
+        groups = self._evaluation_groups[first]
+        return split.deal_like(groups, self.train_groups, self.owners, self._seed)[person]
 
     @cached_property
     def _clients(self) -> tuple[np.ndarray, list[str]]:
+        if self._sealed:
+            return np.zeros(len(self.training), np.int32), ["0"]
         if not len(self.training):
             raise DataError("No row is left to train on. Add rows, or set eval-data.")
         owners, names = self._partition()
@@ -176,16 +198,22 @@ class FederatedData:
             raise UserError("partitioner='dirichlet' needs partition-by, the column to skew by.")
         beta = wanted.dirichlet_beta if self.partitioner == "dirichlet" else None
         settings = wanted.num_clients, beta, wanted.min_client_rows, self._seed
+        first, person = _first_rows(self.training)
 
         def draw(folder: Path) -> None:
-            np.save(folder / "owners.npy", split.draw_owners(self.train_groups, *settings))
+            np.save(folder / "owners.npy", split.draw_owners(self.train_groups[first], *settings))
 
         # Cached, so that a simulation's workers need not import flwr-datasets and draw again.
-        groups = hashlib.sha256(self.train_groups).hexdigest()
+        groups = hashlib.sha256(self.train_groups[first]).hexdigest()
         owners = cached(
             (self._datasets.data, settings), groups, draw, lambda f: np.load(f / "owners.npy")
         )
-        return owners, list(map(str, range(wanted.num_clients)))
+        return owners[person], list(map(str, range(wanted.num_clients)))
+
+
+def _first_rows(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Each person's first row, with which the others are dealt; and each row's person."""
+    return np.unique(rows.people, return_index=True, return_inverse=True)[1:]
 
 
 def _site_names(files: list[str]) -> list[str]:

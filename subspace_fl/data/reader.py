@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from subspace_fl.common.errors import DataError, WholeFileError
 from subspace_fl.config.keys import Datasets, Reading
+from subspace_fl.config.run_config import Config
 from subspace_fl.data.chunks import Chunk
 from subspace_fl.data.sources import Source, training_sources
 from subspace_fl.tasks import infer_task, task_class
@@ -19,6 +20,7 @@ class Numbered(NamedTuple):
     number: int
     row: Row
     group: str  # its value in the `partition-by` column
+    person: str  # and in `privacy-unit-column`
 
 
 @dataclass
@@ -27,10 +29,20 @@ class Reader:
     reading: Reading
     labelled: bool = True
     group_column: str = ""
+    unit_column: str = ""
     skipped: int = 0
     first_skipped: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # what each was taken for
     classes: Sequence[str] = ()  # the label names in order, where the source declares them
+
+    @classmethod
+    def for_sources(cls, config: Config, sources: Sequence[Source]) -> "Reader":
+        """With the task settled by the first source."""
+        task = cls(config.basics.task, config.reading).task_of(sources[0])
+        return cls(task, config.reading, unit_column=config.privacy.privacy_unit_column)
+
+    def every_entry(self, sources: Sequence[Source]) -> Iterator[Numbered]:
+        return (entry for source in sources for chunk in self.entries(source) for entry in chunk)
 
     def task_of(self, source: Source) -> str:
         """The task, found from the columns if it is "auto". Fails early if a column is missing."""
@@ -45,6 +57,7 @@ class Reader:
             with _located(source):
                 _, parse = self._interpret(header)
                 group = header.find("partition-by", self.group_column)
+                person = header.find("privacy-unit-column", self.unit_column)
                 whole = [row for row in chunk.rows.values() if isinstance(row, Sequence)]
                 for place, check in header.checks.items():
                     check(header.names[place], [row[place] for row in whole if place < len(row)])
@@ -55,7 +68,9 @@ class Reader:
             entries = []
             for number, cells in chunk.rows.items():
                 try:
-                    entries.append(Numbered(number, *_parse_whole(cells, header, parse, group)))
+                    entries.append(
+                        Numbered(number, *_parse_whole(cells, header, parse, group, person))
+                    )
                 except DataError as error:
                     self.reject(source, number, error)
             if entries:
@@ -89,9 +104,9 @@ class Reader:
             self._interpret(header := Header(names))
         except DataError:
             return []
-        group = Header.normalise(self.group_column)
+        extra = set(map(Header.normalise, filter(None, (self.group_column, self.unit_column))))
         used = {*header.used, *header.checks}
-        return [place for place, name in enumerate(header.normal) if place in used or name == group]
+        return [place for place, name in enumerate(header.normal) if place in used or name in extra]
 
 
 def find_task(datasets: Datasets, reading: Reading) -> str:
@@ -99,14 +114,15 @@ def find_task(datasets: Datasets, reading: Reading) -> str:
 
 
 def _parse_whole(
-    cells: Sequence[Any] | DataError, header: Header, parse: Parser, group: int | None
-) -> tuple[Row, str]:
+    cells: Sequence[Any] | DataError, header: Header, parse: Parser, *extra: int | None
+) -> tuple[Row, str, str]:
     if isinstance(cells, DataError):
         raise cells
     missing = len(header.names) - len(cells)
     padded = [*cells, *[None] * missing]
     try:
-        parsed = parse(padded), header.text(padded, group).strip()
+        row = parse(padded)
+        group, person = (header.text(padded, place).strip() for place in extra)
     except RecursionError:
         raise DataError("it is nested too deeply") from None
     if missing:
@@ -115,7 +131,7 @@ def _parse_whole(
             f"it has {len(cells)} cells, and the header names {len(header.names)}. End it with a "
             "separator for each empty cell, and put cells that hold the separator in quotes"
         )
-    return parsed
+    return row, group, person
 
 
 @contextmanager

@@ -19,7 +19,9 @@ from subspace_fl.data.reader import Numbered, Reader
 from subspace_fl.data.sources import Source
 from subspace_fl.model.forward import Example
 from subspace_fl.tasks.base import Task, classes
-from subspace_fl.tasks.base.rows import input_hash
+from subspace_fl.tasks.base.rows import input_hash, text_hash
+
+UNKNOWN = -1  # the target of a row whose label is not one of the run's
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,19 @@ class Rows(Sequence[Example]):
     def hashes(self) -> np.ndarray:
         return self.store.hashes[self.indices]
 
+    @property
+    def people(self) -> np.ndarray:
+        """A number for each row's person. Without `privacy-unit-column`, each row is its own."""
+        return self.store.people[self.indices] if len(self.store.people) else self.indices
+
+    def units(self) -> Sequence[np.ndarray]:
+        """The positions of each person's rows."""
+        order = np.argsort(people := self.people, kind="stable")
+        return np.split(order, np.unique(people[order], return_index=True)[1])[1:]
+
+    def labelled(self) -> "Rows":
+        return self[self.targets[self.indices] != UNKNOWN]
+
     def class_counts(self, classes: int) -> np.ndarray:
         return np.bincount(self.targets[self.indices], minlength=classes)
 
@@ -61,6 +76,7 @@ class Store:
             self._offsets, self._targets = index["offsets"], index["targets"]
             self.groups: np.ndarray = index["groups"]
             self.hashes: np.ndarray = index["hashes"]
+            self.people: np.ndarray = index["people"]  # a hash for each row, or none at all
         self.group_names: list[str] = self.about["groups"]
         self._file = os.open(folder / "tokens.bin", os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
@@ -81,17 +97,18 @@ class Store:
         counts = np.bincount(self._targets).tolist()
         return classes.discover(dict(zip(self.about["labels"], counts, strict=True)))
 
-    def rows(self, labels: Sequence[str]) -> Rows:
+    def rows(self, labels: Sequence[str], *, strict: bool = True) -> Rows:
         """All rows. Classes are numbered by their place in `labels`."""
         targets, found = self._targets, self.about["labels"]
         places = classes.places(list(found), labels)
-        if None in places:
+        if strict and None in places:
             label = list(found)[places.index(None)]
             raise DataError(
                 f"{found[label]}: the label {label!r} is not one of the run's {len(labels)} "
                 f"labels. {suggest(label, labels)}"
             )
-        return Rows(self, np.array(places)[targets] if found else targets, np.arange(len(targets)))
+        numbers = np.array([UNKNOWN if place is None else place for place in places])
+        return Rows(self, numbers[targets] if found else targets, np.arange(len(targets)))
 
 
 def open_store(
@@ -106,7 +123,8 @@ def open_store(
     content = [source.digest() for source in sources]
     recorded = [source.format_2_digest() for source in sources] if legacy else content
     digest = hashlib.sha256("".join(recorded).encode()).hexdigest()
-    reading = reader.task, replace(reader.reading, labels=()), reader.group_column, by_file, legacy
+    columns = reader.group_column, reader.unit_column
+    reading = reader.task, replace(reader.reading, labels=()), columns, by_file, legacy
     subject = sources, reading, task.tokenizer.name_or_path, task.max_length
 
     def build(folder: Path) -> None:
@@ -119,13 +137,14 @@ def _write(
     folder: Path, sources: Sequence[Source], reader: Reader, task: Task, by_file: bool, legacy: bool
 ) -> None:
     offsets, targets, groups, hashes = array("q", [0]), array("i"), array("i"), array("Q")
+    people = array("Q")
     label_codes: dict[str, int] = {}
     first_seen: dict[str, str] = {}
     group_codes: dict[str, int] = {}
     truncated = 0
     with (folder / "tokens.bin").open("wb") as file:
         for source in sources:
-            for (number, row, group), example in encode(source, reader, task):
+            for (number, row, group, person), example in encode(source, reader, task):
                 target = example.target
                 if row.label:
                     target = label_codes.setdefault(row.label.casefold(), len(label_codes))
@@ -142,6 +161,8 @@ def _write(
                 offsets.append(offsets[-1] + file.write(record.tobytes()))
                 targets.append(target)
                 hashes.append(input_hash(row))
+                if person:
+                    people.append(text_hash(classes.class_key(person)))
                 groups.append(
                     group_codes.setdefault(source.location if by_file else group, len(group_codes))
                 )
@@ -152,7 +173,7 @@ def _write(
     names = sorted(group_codes, key=classes.natural_order)
     places = np.argsort([group_codes[name] for name in names]).astype(np.int32)
     index: dict[str, Any] = {"offsets": offsets, "targets": targets, "hashes": hashes}
-    np.savez(folder / "index.npz", groups=places[np.asarray(groups)], **index)
+    np.savez(folder / "index.npz", groups=places[np.asarray(groups)], people=people, **index)
     about = {
         "labels": first_seen,
         "classes": list(reader.classes) if first_seen else [],

@@ -12,6 +12,7 @@ import tomli_w
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from subspace_fl.client.home import Home, NodePolicy, own_settings
+from subspace_fl.client.ledger import Ledger
 from subspace_fl.common import files, paths
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import OLD_KIT, Refusal, UserError
@@ -31,15 +32,16 @@ def join(
     if strange := [model for model in models if not paths.is_hub_id(model)]:
         raise UserError(f"--model takes a Hub id. For a local copy, write --set model={strange[0]}")
     invitation, settings = read_paper(Invitation, invitation_file), own_settings(given, Path.cwd())
-    check_data(settings)
+    policy = NodePolicy(models=models)
+    check_data(settings, policy, sites=1)
     signing_key, (private, public) = Ed25519PrivateKey.generate(), keys.node_keys()
     card = Card(
         name=name,
         signing_key=signing_key.public_key().public_bytes_raw(),
         connection_key=public.decode(),
     )
-    policy = NodePolicy(models=models).model_dump(by_alias=True, exclude_none=True)
-    about = {"name": name, "server": invitation.server, **settings, "policy": policy}
+    allowed = policy.model_dump(by_alias=True, exclude_none=True)
+    about = {"name": name, "server": invitation.server, **settings, "policy": allowed}
     write_private_folder(
         folder,
         {
@@ -75,21 +77,31 @@ def pin(home: Home, roster: Roster) -> None:
     files.write_whole(home.path / "roster.json", roster.model_dump_json(indent=2))
 
 
-def check_data(settings: dict[str, Any]) -> None:
+def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> None:
     """Read every row now, so that no run waits for a node whose file cannot be used."""
     from subspace_fl.data.federated import evaluation_sources
     from subspace_fl.data.reader import Reader
     from subspace_fl.data.sources import training_sources
+    from subspace_fl.experiment.privacy import warn_if_too_few
 
     config = parse(settings)
-    sources = [*training_sources(config.datasets), *evaluation_sources(config.datasets)]
-    reader = Reader(Reader(config.basics.task, config.reading).task_of(sources[0]), config.reading)
-    rows = sum(len(chunk) for source in sources for chunk in reader.entries(source))
+    sources = training_sources(config.datasets)
+    reader = Reader.for_sources(config, sources)
+    rows, people, labels = 0, set(), set()
+    for entry in reader.every_entry(sources):
+        rows += 1
+        people.add(entry.person)
+        labels.add(entry.row.label)
+    held_out = sum(1 for _ in reader.every_entry(evaluation_sources(config.datasets)))
     if not rows:
         raise UserError(
             f"{config.datasets.data} has no usable rows. {reader.first_skipped}".strip()
         )
-    log.info("%-10s %s rows for %s", "data", f"{rows:,}", reader.task)
+    log.info("%-10s %s rows for %s", "data", f"{rows + held_out:,}", reader.task)
+    if policy.epsilon != "none":
+        units = len(people) if reader.unit_column else rows
+        units = round(units * (1 if held_out else 1 - config.datasets.eval_fraction))
+        warn_if_too_few(config, units, sites, len(labels), policy.epsilon)
 
 
 def run_node(home: Home) -> None:
@@ -110,11 +122,12 @@ def run_node(home: Home) -> None:
             policy.allow_unmasked,
             me.least,
         )
+    log.info("%-10s %s", "privacy", Ledger(home))
     os.environ["SUBSPACE_FL_CACHE"] = str(home.path / "cache")  # where its policy bounds it
     os.environ["no_proxy"] = own_environment()["no_proxy"]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     with closing(Worker(home.path)) as worker:
-        check_data(home.settings)
+        check_data(home.settings, policy, len(me.roster.sites))
         authority, key = home.path / "ca.crt", home.path / "connection.key"
         fleet.serve(home.server, authority, key, policy.max_message_megabytes * 1e6, worker.answer)

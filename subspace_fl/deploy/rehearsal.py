@@ -9,21 +9,27 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from subspace_fl.client import record
 from subspace_fl.client.home import Home
+from subspace_fl.client.ledger import Ledger
+from subspace_fl.common import files
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Policy, Reading
-from subspace_fl.config.run_config import Config, key_name, keys_that
+from subspace_fl.config.run_config import Config, key_name, keys_that, read_toml
 from subspace_fl.data.reader import Reader
 from subspace_fl.data.sources import training_sources
 from subspace_fl.deploy import node_kit, server_kit
 from subspace_fl.deploy.submit import submit
 from subspace_fl.tasks.base import classes
+from subspace_fl.tasks.base.rows import text_hash
 from subspace_fl.transport import launcher
 from subspace_fl.transport.launcher import Service
 
 NODES = ("north", "south", "west")
+PERSON = "person"  # the column of the sites' files
 SHORT_WAIT = {"round-timeout": 4}
 
 
@@ -53,9 +59,12 @@ class LocalFederation:
             home = Home(self.folder / name)
             node_kit.pin(home, node_kit.read_roster(home, self.kit.folder / "roster.json"))
 
-    def allow_unmasked(self, name: str) -> None:
+    def allow(self, name: str, **policy: Any) -> None:
+        """Edit a site's policy, as its operator would."""
         file = self.folder / name / "node.toml"
-        file.write_text(file.read_text().replace("unmasked = false", "unmasked = true"))
+        settings = read_toml(file)
+        settings["policy"] |= {key_name(key): value for key, value in policy.items()}
+        files.write_whole(file, tomli_w.dumps(settings))
 
     def start_node(self, name: str, **env: str) -> Service:
         return self._start([self.folder / name / "start.sh"], name, **env)
@@ -82,7 +91,8 @@ def rehearse(config: Config) -> None:
             prying = {"secure-sum": False, "resume": False, "output-dir": str(folder / "prying")}
             with suppress(UserError):  # the record shows how it ended
                 submit(federation.kit, keys | prying | SHORT_WAIT, federation.env, quiet=True)
-        summary = record.summarise(folder / NODES[0])
+        home = Home(folder / NODES[0])
+        summary = f"{record.summarise(home.path)}\n\n{Ledger(home)}"
         log.info("\nWhat left %s, as `subspace-fl audit` tells it:\n%s\n", NODES[0], summary)
     log.info("The rehearsal is over, and its processes have ended.")
 
@@ -91,6 +101,8 @@ def _start_sites(
     federation: LocalFederation, config: Config, task: str, data_files: Mapping[str, Path]
 ) -> None:
     own, hub_ids = {"device": config.machine.device, "task": task}, []
+    if config.privacy.privacy_unit_column:
+        own["privacy-unit-column"] = PERSON
     if Path(model := config.basics.model).is_absolute():
         own["model"] = model
     else:
@@ -100,24 +112,28 @@ def _start_sites(
     threads = max(1, (os.cpu_count() or 1) // len(NODES))
     for name in NODES:
         if config.rules.secure_sum is False:
-            federation.allow_unmasked(name)
+            federation.allow(name, allow_unmasked=True)
+        if (epsilon := config.privacy.epsilon) != "auto":
+            room = {} if epsilon == "none" else {"budget": 2 * epsilon}
+            federation.allow(name, epsilon=epsilon, **room)
+        federation.allow(name, delta=config.privacy.delta)
         federation.start_node(name, OMP_NUM_THREADS=str(threads))
 
 
 def _deal_rows(config: Config, targets: Sequence[Path]) -> dict[str, Any]:
     """Deal the config's rows to the files in turn. Returns the keys that a deployed run takes."""
     sources = training_sources(config.datasets)
-    task = Reader(config.basics.task, config.reading).task_of(sources[0])
-    reader = Reader(task, config.reading)
+    reader = Reader.for_sources(config, sources)
     labels: Counter[str] = Counter()
-    rows = (entry.row for source in sources for chunk in reader.entries(source) for entry in chunk)
     with ExitStack() as stack:
-        files = [stack.enter_context(target.open("w")) for target in targets]
-        for index, row in enumerate(rows):
-            files[index % len(files)].write(json.dumps(row.as_columns()) + "\n")
+        opened = [stack.enter_context(target.open("w")) for target in targets]
+        for index, (_, row, _, person) in enumerate(reader.every_entry(sources)):
+            place = text_hash(classes.class_key(person)) if person else index
+            columns = row.as_columns() | ({PERSON: person} if person else {})
+            opened[place % len(opened)].write(json.dumps(columns) + "\n")
             if row.label:
                 labels[row.label] += 1
     dealt = {*keys_that(Policy.SIMULATED), *(key_name(key.name) for key in fields(Reading))}
     keys = {key: value for key, value in config.given.items() if key not in dealt}
     names = config.reading.labels or classes.discover(labels)
-    return keys | {"task": task, "labels": json.dumps(names) if names else ""}
+    return keys | {"task": reader.task, "labels": json.dumps(names) if names else ""}

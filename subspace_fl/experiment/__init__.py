@@ -12,8 +12,13 @@ from subspace_fl.config.keys import Lora, Rules, Schedule
 from subspace_fl.config.run_config import Config
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.data.reader import find_task
+from subspace_fl.experiment import privacy
+from subspace_fl.model import pooling
+from subspace_fl.model.adapter import role
 from subspace_fl.model.loading import ModelSpec
-from subspace_fl.model.pretrained import open_pretrained
+from subspace_fl.model.lora import LoraModel
+from subspace_fl.model.pretrained import Pretrained, open_pretrained
+from subspace_fl.objective import Objective
 from subspace_fl.tasks import task_class
 from subspace_fl.tasks.base import Task
 
@@ -34,8 +39,15 @@ class Recipe:
         config = self.config.replace(rank=rank)
         return replace(self, lora=config.lora, config=config)
 
+    def private_tensors(self, model: LoraModel, objective: Objective) -> list[str]:
+        """What a private run trains. Of a head only the last matrix: each entry gets noise."""
+        factors = objective.trained_factors if self.schedule.learning_rate else ""
+        return [n for n in model.parameters if role(n) in set(factors) or n == model.output_name]
 
-def prepare(config: Config, history: History | None = None) -> tuple[Recipe, FederatedData]:
+
+def prepare(
+    config: Config, history: History | None = None, *, on_a_node: bool = False
+) -> tuple[Recipe, FederatedData]:
     """Read the data, which settles the task and its labels if the config does not."""
     history = history or History()
     if config.basics.task == "auto":
@@ -45,6 +57,8 @@ def prepare(config: Config, history: History | None = None) -> tuple[Recipe, Fed
         *(config.datasets, config.reading, config.partitioning, task, history),
         seed=config.basics.seed,
         scored_by_clients=config.rules.evaluation == "federated",
+        unit_column=config.privacy.privacy_unit_column,
+        sealed=on_a_node and config.privacy.is_on,
     )
     return _recipe(config, replace(task, labels=tuple(data.labels)), history), data
 
@@ -70,20 +84,36 @@ def _task(config: Config, history: History) -> Task:
 
 
 def _recipe(config: Config, task: Task, history: History) -> Recipe:
+    base = open_pretrained(config.basics.model)
+    if config.privacy.is_on:
+        privacy.check(config, history, has_head=task.has_classes or not task.causal)
+        config = config.replace(**privacy.defaults(config, task, base.text_config.hidden_size))
     found: dict[str, Any] = {"labels": task.labels, "max_length": task.max_length}
+    found["pooling"] = _pooling(config, task, base)
     if config.schedule.head_learning_rate == "auto":
         found["head_learning_rate"] = task.head_learning_rate
     if config.rules.server_momentum == "auto":
         found["server_momentum"] = task.server_momentum
-    config, lora = config.replace(**found), config.lora
+    config = config.replace(**found)
+    lora = config.lora
     model = ModelSpec(
         model=config.basics.model,
-        auto_class=task.auto_class(open_pretrained(config.basics.model)),
+        auto_class=task.auto_class(base),
         num_labels=len(task.labels),
         machine=config.machine,
         target_modules=lora.target_modules,
         lora_dropout=lora.lora_dropout,
         model_dropout=lora.model_dropout,
         every_layer=history.legacy,
+        mean_pooling=lora.pooling == "mean",
     )
     return Recipe(task, model, lora, config.schedule, config.rules, config.basics.seed, config)
+
+
+def _pooling(config: Config, task: Task, base: Pretrained) -> str:
+    possible = task.has_classes and pooling.is_possible(base.config)
+    if config.lora.pooling == "auto":  # a saved classifier was trained on the model's own
+        return "mean" if possible and config.privacy.is_on and not base.classes else "model"
+    if config.lora.pooling == "mean" and not possible:
+        raise UserError("pooling='mean' is for classification with a model of the type bert.")
+    return config.lora.pooling

@@ -45,6 +45,8 @@ def log_clients(recipe: Recipe, data: FederatedData) -> None:
     )
     if absent := data.clients_without_rows():
         log.warning("%10s no row of %s is left to train on", "", listing(absent))
+    if config.privacy.privacy_unit_column and (roamers := data.count_roamers()):
+        log.warning("%10s %d people have rows at several clients, and spend ε at each", "", roamers)
     if strays := data.count_strays():
         log.warning(
             "%10s %d evaluation rows are no client's own, and are dealt at random", "", strays

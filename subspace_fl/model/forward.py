@@ -1,5 +1,6 @@
 """Running tokenised examples through the model, in passes of bounded size."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -68,6 +69,16 @@ class Forward:
         if group:
             yield group
 
+    def tokens(self, example: Example) -> int:
+        """How many it has in a packed row."""
+        return sum(map(len, example.ids)) - self._shared(example) * (len(example.ids) - 1)
+
+    def without_graphs(self) -> "Forward":
+        """For a pass that hooks must see."""
+        eager = copy.copy(self)
+        eager._graphs = None
+        return eager
+
     @torch.no_grad()
     def try_out(self, tokenizer: Any) -> bool:
         """Try a family that has no packed path. Returns whether its rows may share a pass.
@@ -116,9 +127,7 @@ class Forward:
         return log_probs.new_zeros(ids.size).index_copy(0, reads, log_probs).view(ids.shape).sum(1)
 
     def _cost(self, example: Example, padded_length: int) -> int:
-        if not self._packs:
-            return padded_length * len(example.ids)
-        return sum(map(len, example.ids)) - self._shared(example) * (len(example.ids) - 1)
+        return self.tokens(example) if self._packs else padded_length * len(example.ids)
 
     def _shared(self, example: Example) -> int:
         """How many tokens of context a causal model can run once for all of a row's choices."""

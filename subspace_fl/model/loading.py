@@ -29,6 +29,7 @@ class ModelSpec:
     lora_dropout: float = Lora.lora_dropout
     model_dropout: bool = Lora.model_dropout
     every_layer: bool = False  # without target_modules, also those of no use, as older runs have it
+    mean_pooling: bool = False
 
 
 def head_modules(model: Any) -> list[str]:
@@ -58,6 +59,8 @@ def lora_targets(model: Any, spec: ModelSpec) -> list[str]:
         for name, module in model.named_modules()
         if module in backbone and isinstance(module, nn.Linear | Conv1D)
     ]
+    if spec.mean_pooling:
+        layers = [name for name in layers if ".pooler." not in name]
     if not endings and not spec.every_layer:
         layers = [name for name in layers if _is_usual_target(model, name)]
     if not layers:

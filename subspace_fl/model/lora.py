@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from subspace_fl.common.errors import Refusal, UserError, listing
 from subspace_fl.common.seeds import stream
-from subspace_fl.model import fingerprint, hardware
-from subspace_fl.model.adapter import Adapter, rank_of, role
+from subspace_fl.model import fingerprint, hardware, pooling
+from subspace_fl.model.adapter import Adapter, is_trained, rank_of, role
 from subspace_fl.model.fast import accelerate, packing
 from subspace_fl.model.fast.graphs import Graphs, can_record
 from subspace_fl.model.forward import Forward
@@ -21,6 +21,7 @@ from subspace_fl.model.loading import (
     head_modules,
     load_base,
     lora_targets,
+    output_layer,
     replace_output,
 )
 from subspace_fl.model.pretrained import open_pretrained
@@ -42,7 +43,8 @@ class LoraModel:
         if spec.num_labels:
             output = replace_output(base, spec.num_labels)
             self.output_names = [PEFT_PREFIX + name for name in output]
-            if self.pretrained.classes and not self._missing & output.keys():
+            has_own = self.pretrained.classes and not self._missing & output.keys()
+            if has_own and not spec.mean_pooling:
                 self.saved_output = {PEFT_PREFIX + name: tensor for name, tensor in output.items()}
             self._missing |= output.keys()
         self._targets = lora_targets(base, spec)
@@ -51,12 +53,15 @@ class LoraModel:
         self._conv1d = isinstance(base.get_submodule(self._targets[0]), Conv1D)
         self._draw_missing_backbone(base)
         self.fingerprint = fingerprint.take(base.base_model, self.pretrained.tokenizer)
+        # The head's last matrix, which gives the logits or the scores.
+        self.output_name = f"{PEFT_PREFIX}{output_layer(base)}.weight" if self._heads else ""
+        self._pooling = pooling.install(base) if spec.mean_pooling else []
         for name in self._heads:
             base.get_submodule(name).float()
         if spec.machine.gradient_checkpointing:
             base.activation_checkpointing_enable()
 
-        self.peft: Any = get_peft_model(base, self.lora_config(rank=1, lora_alpha=1))
+        self.peft: Any = get_peft_model(base, self._lora_config(rank=1, lora_alpha=1))
         self.module = base
         for name in self._heads:
             base.get_submodule(name).register_forward_pre_hook(lambda _, x: (x[0].float(), *x[1:]))
@@ -65,6 +70,8 @@ class LoraModel:
         self.head = {name: p for name, p in self.parameters.items() if role(name) == "head"}
         for parameter in self.head.values():
             parameter.grad = torch.zeros_like(parameter)
+        linears = (part for part in base.modules() if isinstance(part, nn.Linear))
+        self.adapter_linears = [linear for linear in linears if linear.weight.requires_grad]
         self._pristine = {
             name: parameter.detach().to("cpu", torch.float32, copy=True)
             for name, parameter in (self.parameters | self._frozen).items()
@@ -73,6 +80,8 @@ class LoraModel:
         graphs, saves_memory = None, spec.machine.quantize or spec.machine.gradient_checkpointing
         if packs and self.device.type == "cuda" and not saves_memory and can_record(base.config):
             graphs, self.path = Graphs(base, self.pretrained.positions), f"{self.path}, CUDA graphs"
+        # Whether rows in one pass are known not to touch, and each layer's tokens to be theirs.
+        self.keeps_rows_apart = packs and can_record(base.config) and not spec.machine.quantize
         self.forward = Forward(
             base,
             self.pretrained.tokenizer,
@@ -85,11 +94,6 @@ class LoraModel:
         self._stacks_by_rank: dict[int, FactorStacks] = {}
         self.stacks = FactorStacks({}, self.device)  # of the adapter that is loaded
 
-    @property
-    def output_name(self) -> str:
-        """A classifier's last matrix, which gives the logits."""
-        return self.output_names[0]
-
     def is_new(self, name: str) -> bool:
         """Whether the base model lacks this tensor of the head."""
         return name.removeprefix(PEFT_PREFIX) in self._missing
@@ -100,7 +104,27 @@ class LoraModel:
         )
         return f"{hardware.describe(self.device)}, {precision}, {self.path}"
 
-    def lora_config(self, rank: int, lora_alpha: float) -> LoraConfig:
+    def saved_config(self, rank: int, lora_alpha: float) -> LoraConfig:
+        """With which stock PEFT builds this model from the base."""
+        config = self._lora_config(rank, lora_alpha)
+        if self._pooling:
+            config.layer_replication = pooling.replication(self.module.config.num_hidden_layers)
+            config.modules_to_save += self._pooling
+        return config
+
+    def pooling_weights(self) -> Adapter:
+        """They are the same in every run, so only a saved adapter holds them."""
+        return {
+            f"{PEFT_PREFIX}{module}.{name}": tensor.detach().to("cpu", torch.float32)
+            for module in self._pooling
+            for name, tensor in self.module.get_submodule(module).named_parameters()
+        }
+
+    def without_pooling(self, saved: Adapter) -> Adapter:
+        fixed = tuple(f"{PEFT_PREFIX}{module}." for module in self._pooling)
+        return {name: tensor for name, tensor in saved.items() if not name.startswith(fixed)}
+
+    def _lora_config(self, rank: int, lora_alpha: float) -> LoraConfig:
         return LoraConfig(
             base_model_name_or_path=None,
             task_type=self._task_type,
@@ -170,11 +194,16 @@ class LoraModel:
         for layer in self.lora_layers:
             layer.scaling["default"] = scale
 
-    def read(self) -> Adapter:
-        """A copy of the adapter as it now is."""
+    def train_only(self, names: Collection[str]) -> None:
+        chosen = set(names)
+        for name, parameter in self.parameters.items():
+            parameter.requires_grad_(name in chosen)
+
+    def read(self, factors: str = "ab") -> Adapter:
+        """A copy of the head and of these factors as they now are."""
         head = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.head.items()}
         found = self.stacks.read() | head
-        return {name: found[name] for name in self.parameters}
+        return {name: found[name] for name in self.parameters if is_trained(name, factors)}
 
     def _adapter_parameters(self) -> tuple[dict[str, nn.Parameter], dict[str, nn.Parameter]]:
         """The trainable parameters and the frozen extras, under the names that PEFT saves."""
@@ -182,7 +211,7 @@ class LoraModel:
         for name, parameter in self.peft.named_parameters():
             if parameter.requires_grad:
                 trainable[name.replace(".modules_to_save", "").replace(".default", "")] = parameter
-            elif name.removeprefix(PEFT_PREFIX).replace(".base_layer", "") in self._missing:
+            elif self.is_new(name.replace(".base_layer", "")) and not self._pooling:
                 frozen[name] = parameter
         return trainable, frozen
 

@@ -70,11 +70,11 @@ class Masker(Strict):
     held: dict[str, bytes] = {}  # by whose they are: a share of its key's seed, and one of its b
     survivors: list[str] = []
 
-    def advertise(self, me: Member, rank: int) -> Advert:
+    def advertise(self, me: Member, rank: int, least: int = 0) -> Advert:
+        """The server may ask for a `least` above the policy's."""
+        least = max(least, me.least)
         keys = {"box_key": _public(self.box_seed), "mask_key": _public(self.key_seed)}
-        advert = Advert(
-            name=me.name, roster=me.roster.fingerprint, least=me.least, rank=rank, **keys
-        )
+        advert = Advert(name=me.name, roster=me.roster.fingerprint, least=least, rank=rank, **keys)
         advert.signature = me.key.sign(advert.statement(self.terms))
         self.adverts = [advert]
         return advert
@@ -95,29 +95,37 @@ class Masker(Strict):
             Shamir.split(threshold(adverts), len(adverts), seed, ssss=False)
             for seed in (self.key_seed, self.own_seed)
         )
-        boxes = {}
+        boxes, view = {}, _view(self.terms, self.adverts)
         for peer, (_, first), (_, second) in zip(self.adverts, of_key, of_own, strict=True):
             if peer.name == me.name:
                 self.held[me.name] = first + second
             else:
-                boxes[peer.name] = self._seal(me.name, peer.name, peer).encrypt(
+                boxes[peer.name] = self._seal(view, me.name, peer.name, peer).encrypt(
                     NONCE, first + second, None
                 )
         return boxes
+
+    def require_sum_of(self, fewest: int) -> None:
+        """Refuse unless no sum over fewer nodes can be opened, even with one node's help."""
+        needed = threshold(self.adverts)
+        holds = needed >= fewest and 2 * needed > len(self.adverts) + 1
+        _require(holds, f"it is to share the noise with {fewest} nodes, and the sum may have fewer")
 
     def mask(self, me: Member, terms: bytes, boxes: Mapping[str, bytes], x: np.ndarray) -> None:
         """Mask `x` in place, with the peers that sent a box. `terms` are those that `x` is from."""
         self._take("mask", after="share")
         _require(terms == self.terms, "it was sent other work than it signed for")
         self._require_enough([me.name, *boxes])
+        view = _view(self.terms, self.adverts)
         peers = [advert for advert in self.adverts if advert.name in boxes]
         for peer in peers:
             try:
-                opened = self._seal(peer.name, me.name, peer).decrypt(NONCE, boxes[peer.name], None)
+                opened = self._seal(view, peer.name, me.name, peer).decrypt(
+                    NONCE, boxes[peer.name], None
+                )
             except InvalidTag:
                 raise Refusal(f"{peer.name} was told other things about this sum") from None
             self.held[peer.name] = opened
-        view = _view(self.terms, self.adverts)
         masks = [_pair_mask(self.key_seed, me.name, peer, view) for peer in peers]
         _add_masks(x, [(_derive(self.own_seed, "own mask", view), 1), *masks])
 
@@ -160,11 +168,9 @@ class Masker(Strict):
         _require(len(set(names)) == len(names), "a node stands twice in the sum")
         _require(len(names) >= needed, f"a sum needs {needed} nodes, and this one has {len(names)}")
 
-    def _seal(self, sender: str, receiver: str, peer: Advert) -> ChaCha20Poly1305:
+    def _seal(self, view: bytes, sender: str, receiver: str, peer: Advert) -> ChaCha20Poly1305:
         shared = _agree(self.box_seed, peer.box_key)
-        return ChaCha20Poly1305(
-            _derive(shared, "box", _view(self.terms, self.adverts), sender, receiver)
-        )
+        return ChaCha20Poly1305(_derive(shared, "box", view, sender, receiver))
 
     def _survivors_statement(self) -> bytes:
         return _statement("survivors", _view(self.terms, self.adverts), *self.survivors)

@@ -69,7 +69,7 @@ def describe_update(
     ]
     overlap = torch.cat(overlaps).nanmean().item()
     weighted = {
-        "train_loss": metrics["train_loss"],
+        "train_loss": metrics.get("train_loss", 0),
         "movement²": norm(movement) ** 2,
         "share": metrics.get("penalty_gradient_share", 0),
         "has_share": "penalty_gradient_share" in metrics,
@@ -84,7 +84,7 @@ def describe_update(
         if overlap == overlap
         else {"overlap": 0, "has_overlap": 0}
     )
-    return found | known | {"weight": weight, "examples": metrics["examples"]}
+    return found | known | {"weight": weight, "examples": metrics.get("examples", 0)}
 
 
 def squared_sizes(adapter: Adapter, reference: Adapter, scale: float) -> tuple[float, float]:

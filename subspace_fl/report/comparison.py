@@ -106,7 +106,7 @@ def _finished(path: Path) -> bool:
 
 def _finals(path: Path, curve: Curve) -> dict[str, float]:
     finals: dict[str, float] = {
-        key: curve[-1][key] for key in ("loss", "accuracy") if key in curve[-1]
+        key: curve[-1][key] for key in ("loss", "accuracy", "epsilon") if key in curve[-1]
     }
     validated = [row for row in curve if "validation_loss" in row]
     if len(validated) > 1:

@@ -13,6 +13,7 @@ from subspace_fl.report.comparison import YARDSTICKS, Comparison, describe, run_
 from subspace_fl.report.curves import Series
 from subspace_fl.report.page import Page, Section
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.guarantee import guarantee
 
 # key: (axis label, how to read it)
 GEOMETRY = {
@@ -83,6 +84,10 @@ def for_run(folder: RunFolder) -> Path:
     )
     page = Page(folder.path, f"A run of {config.method.strategy}", summary)
     series = Series(config.method.strategy, curves.look_of(config.method.strategy), [curve])
+    if config.privacy.is_on:
+        spent = f"ε = {curve[-1]['epsilon'] if curve else 0:.2f} is spent so far."
+        said = guarantee(config, simulated=folder.about["split"] is not None)
+        page.sections.append(Section("Privacy", note=" ".join([*said, spent])))
     _learning(page, [series])
     if by_client := scored.get("by_client"):
         keys = list(next(iter(by_client.values())))

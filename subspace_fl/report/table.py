@@ -13,6 +13,7 @@ COLUMNS = {
     "accuracy": ("accuracy", 3, True),
     "best_accuracy": ("best accuracy", 3, True),
     "loss": ("loss", 3, True),
+    "epsilon": ("ε", 2, False),
     "basis_overlap": ("overlap", 4, False),
     "update_cancellation_ratio": ("uncancelled", 2, False),
     "megabytes": ("MB", 0, False),

@@ -16,7 +16,8 @@ from subspace_fl.runs.serving import TrainedRun
 
 
 def export(folder: RunFolder, config: Config, target: Path) -> None:
-    run = TrainedRun(folder, config.replace(fast_path=False, quantize=False, model_dropout=True))
+    as_served = config.replace(fast_path=False, quantize=False, model_dropout=True, epsilon="none")
+    run = TrainedRun(folder, as_served)
     if config.machine.quantize:
         _round_base_to_four_bits(run.model)
     merged = run.model.peft.merge_and_unload()

@@ -29,6 +29,7 @@ class RunFolder:
         self.metrics_path = self.path / "metrics.jsonl"
         self.checkpoint_path = self.path / "checkpoint.safetensors"
         self.about_path = self.path / "run.json"
+        self.spent_path = self.path / "spent.json"
         self.trained_rows_path = self.path / "trained-rows.npy"
 
     @classmethod
@@ -81,6 +82,8 @@ class RunFolder:
             about.setdefault(
                 "protections", ["Before version 0.3, the server saw each node's update."]
             )
+        if about["format"] < 4 and not about["split"]:
+            about["config"]["epsilon"] = "none"
         if about["format"] < 3:  # these noted what a resumed run had changed in config.toml alone
             free = keys_that(Policy.RESUME)
             about["config"] |= {k: v for k, v in self.editable().items() if k in free}

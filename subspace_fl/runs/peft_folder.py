@@ -21,7 +21,7 @@ from subspace_fl.tasks.base import Task
 def write_description(folder: Path, recipe: Recipe, model: LoraModel) -> None:
     """All that stays the same from round to round."""
     folder.mkdir(exist_ok=True)
-    lora = model.lora_config(recipe.lora.rank, recipe.lora.lora_alpha)
+    lora = model.saved_config(recipe.lora.rank, recipe.lora.lora_alpha)
     lora.base_model_name_or_path, lora.inference_mode = recipe.model.model, True
     with tempfile.TemporaryDirectory() as scratch:
         lora.save_pretrained(scratch)
@@ -40,9 +40,8 @@ def save_tokenizer(folder: Path, task: Task) -> None:
 
 
 def write_weights(folder: Path, model: LoraModel, adapter: Adapter) -> None:
-    files.write_whole(
-        folder / ADAPTER_WEIGHTS, save(model.frozen_extras() | adapter, {"format": "pt"})
-    )
+    tensors = model.pooling_weights() | model.frozen_extras() | adapter
+    files.write_whole(folder / ADAPTER_WEIGHTS, save(tensors, {"format": "pt"}))
 
 
 def card_settings(recipe: Recipe, left_off: list[str]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from subspace_fl.config.keys import Policy
 from subspace_fl.config.run_config import Config, keys_that
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.model import fingerprint
+from subspace_fl.privacy.accounting import Plan
 from subspace_fl.runs.folder import RunFolder
 
 LIBRARIES = ("flwr", "torch", "transformers", "peft")
@@ -26,6 +27,7 @@ class Inputs:
     data: FederatedData | None  # None in a deployment
     base: bytes  # the base model's fingerprint
     digests: dict[str, str | None]
+    plan: Plan | None = None
 
 
 def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
@@ -37,6 +39,8 @@ def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
     free = set(keys_that(Policy.RESUME))
     if not (before["init-adapter"] and now["init-adapter"]):
         free.remove("init-adapter")
+    if stored.privacy.is_on:  # its noise was set for just so many
+        free -= {"num-server-rounds", "eval-every"}
     if inputs.data is None:  # an older deployment may have set columns, or need the masks off
         free |= {*keys_that(Policy.SIMULATED), "secure-sum"}
     changes = [
@@ -76,6 +80,7 @@ def begin(folder: RunFolder, config: Config, inputs: Inputs, first_round: int) -
             "evaluation-rows": len(data.evaluation) if data else None,
             "client-count": len(data.client_sizes()) if data else None,
             "split": data and data.describe_split(),
+            "plan": inputs.plan and inputs.plan.model_dump(),
         }
     about["config"] = repeatable.as_dict()
     files.write_json(folder.about_path, about)

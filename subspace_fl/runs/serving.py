@@ -35,7 +35,7 @@ class TrainedRun:
         base = recipe.model.model
         if not fingerprint.match(self.model.fingerprint, bytes.fromhex(folder.about["base-model"])):
             raise UserError(f"{base} is not the base model that this run was trained on.")
-        self.model.load(weights, recipe.lora.lora_alpha)
+        self.model.load(self.model.without_pooling(weights), recipe.lora.lora_alpha)
         log.info("%-10s %s, on %s", "model", base, self.model.describe())
 
     def evaluate(self, sources: Sequence[Source]) -> dict[str, float]:

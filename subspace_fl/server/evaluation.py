@@ -9,9 +9,11 @@ from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Rules
 from subspace_fl.model.adapter import Adapter
+from subspace_fl.privacy.accounting import Spent
 from subspace_fl.runs.checkpoint import State
+from subspace_fl.server.private import Account, readable_scores
 from subspace_fl.tasks.base import Task
-from subspace_fl.transport.messages import Reply, Request
+from subspace_fl.transport.messages import SCORE_SUMS, Reply, Request
 
 Scores = dict[str, Any]
 
@@ -23,7 +25,9 @@ class Evaluation:
         task: Task,
         score_here: Callable[[Adapter], Scores],
         record: Callable[[State, Scores], None],
+        account: Account | None = None,
     ) -> None:
+        self._account = account  # of a private run
         self._rules, self._task, self._score_here, self._record = rules, task, score_here, record
         self._owed: tuple[State, Scores] | None = None
 
@@ -42,8 +46,7 @@ class Evaluation:
 
     def begin(self, state: State) -> None:
         rules = self._rules
-        last = state.round == rules.num_server_rounds
-        due = last or (rules.eval_every > 0 and state.round % rules.eval_every == 0)
+        due = rules.evaluates(state.round)
         scores = self._score_here(state.adapter) if due else {}
         if not all(map(math.isfinite, scores.values())):
             raise UserError(f"The loss is not finite in round {state.round}. Lower learning-rate.")
@@ -51,6 +54,15 @@ class Evaluation:
             self._owed = state, scores
         else:
             self._record(state, scores)
+
+    def forgo_if_spent(self) -> None:
+        """Failed tries may have used up what a private run has for this evaluation."""
+        if not (self._owed and self._account):
+            return
+        state = self._owed[0]
+        if not self._account.may_score(last=state.round == self._rules.num_server_rounds):
+            log.warning("round %d: no scores, since other tries have spent their ε", state.round)
+            self._settle({})
 
     def joined_with(self, requests: dict[int, Request], present: list[int]) -> dict[int, Request]:
         """One request for each client, since a message costs a node a round trip."""
@@ -66,33 +78,51 @@ class Evaluation:
     def finish(self, replies: Mapping[int, Reply], names: Mapping[int, str]) -> None:
         """From each client's own sums, which also give scores by client."""
         if not self._owed:
-            return
-        keys = ("rows", "count", "loss-sum", *self._task.tallies)
+            return None
+        keys = (*SCORE_SUMS, *self._task.tallies)
+        least = -math.inf if self._account else 0  # noise can make a count negative
         usable, missing = {}, {}
         for client, reply in sorted(replies.items()):
-            if not all(0 <= reply.sums.get(key, -1) < math.inf for key in keys):
+            values = [reply.sums.get(key, math.nan) for key in keys]
+            if not all(math.isfinite(value) and value >= least for value in values):
                 fault = "NaN, infinity or a negative count in its evaluation"
                 missing[names[client]] = reply.failure or fault
             elif reply.sums["rows"] and reply.sums["count"]:
                 usable[names[client]] = reply.sums
         total = {key: sum(sums[key] for sums in usable.values()) for key in keys}
+        if self._account:  # one node's scores would be mostly noise
+            return self.finish_from_total(total, missing, len(usable))
         each = {name: {"rows": s["rows"], **self._task.metrics(s)} for name, s in usable.items()}
-        self.finish_from_total(total, missing, by_client=each)
+        return self.finish_from_total(total, missing, len(usable), by_client=each)
 
     def finish_from_total(
-        self, total: Mapping[str, float], missing: Mapping[str, str], **details: Any
+        self, total: Mapping[str, float], missing: Mapping[str, str], noises: float, **details: Any
     ) -> None:
-        """`total` is empty if no sum came about. The scores then stay owed."""
+        """`total` is empty if no sum came about. The scores then stay owed.
+
+        In a private run, it holds `noises` times the variance that the plan demands.
+        """
         if not self._owed:
             return
         for name, reason in missing.items():
             log.warning("evaluation without %s: %s", name, reason)
-        if total.get("rows") and total["count"]:
+        if self._account and total.get("rows"):
+            pooled = readable_scores(total, self._task, self._account.plan, noises)
+            pooled["not_evaluated"] = missing
+        elif total.get("rows") and total["count"]:
             pooled = {**self._task.metrics(total), **details, "not_evaluated": missing}
         elif total and not missing:
             log.warning("No client holds out a row, so there are no scores. Give them eval-data.")
             pooled = {}
         else:
             return
+        self._settle(pooled)
+
+    def _settle(self, pooled: Scores) -> None:
+        assert self._owed is not None
         (state, scores), self._owed = self._owed, None
+        if account := self._account:
+            of_scores = account.plan.cost(Spent(scorings=account.spent.scorings))
+            epsilon = max(state.metrics["epsilon"], of_scores)
+            state = replace(state, metrics=state.metrics | {"epsilon": epsilon})
         self._record(state, pooled | scores)

@@ -6,11 +6,18 @@ from collections.abc import Mapping
 import torch
 
 from subspace_fl.common.errors import UserError
+from subspace_fl.config.run_config import Config
 from subspace_fl.model.adapter import Adapter, rank_of
 from subspace_fl.privacy import sums
 from subspace_fl.server import diagnostics
 from subspace_fl.server.method import Method
 from subspace_fl.server.steps import Outcome, aggregate
+
+
+def is_wanted(config: Config, *, simulated: bool) -> bool:
+    """A private simulation is to show what a deployment would get."""
+    wanted = config.rules.secure_sum
+    return (config.privacy.is_on or not simulated) if wanted == "auto" else wanted
 
 
 def check_method(method: Method) -> None:

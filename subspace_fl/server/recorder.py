@@ -6,17 +6,19 @@ from typing import Any
 
 from subspace_fl.common import files
 from subspace_fl.common.console import duration, log
-from subspace_fl.experiment import Recipe
+from subspace_fl.experiment import Recipe, privacy
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.runs import peft_folder, resuming
 from subspace_fl.runs.checkpoint import State, write_checkpoint
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.guarantee import guarantee
 from subspace_fl.server.trackers import open_trackers, require_trackers
 
 SHOWN = {
     "loss": "loss {:.4f}",
     "accuracy": "accuracy {:.3f}",
     "perplexity": "perplexity {:.2f}",
+    "epsilon": "ε {:.2f}",
     "train_loss": "train loss {:.3f}",
     "basis_overlap": "overlap {:.4f}",
     "update_cancellation_ratio": "uncancelled {:.2f}",
@@ -36,7 +38,12 @@ class Recorder:
     ) -> None:
         self._folder, self._recipe, self._model, self._data = folder, recipe, model, inputs.data
         # A deployed server is not told what the data is.
-        self._card = peft_folder.card_settings(recipe, unused_keys + ["data"] * (not inputs.data))
+        left_off = [
+            *unused_keys,
+            *privacy.unused_keys(recipe.config),
+            *["data"] * (not inputs.data),
+        ]
+        self._card = peft_folder.card_settings(recipe, left_off)
         self._protections = protections
         output = recipe.config.output
         require_trackers(output.trackers)
@@ -63,6 +70,7 @@ class Recorder:
             if said != earlier:
                 files.write_json(self._folder.about_path, self._folder.about)
         if scores:
+            said = [*said, *guarantee(self._recipe.config, simulated=self._data is not None)]
             folder, task = self._folder.adapter_path, self._recipe.task
             peft_folder.write_card(folder, task, self._model, self._card, state.round, scores, said)
         files.append_line(self._folder.metrics_path, row)

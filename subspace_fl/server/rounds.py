@@ -1,17 +1,19 @@
 """The round loop."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Rules
 from subspace_fl.model.adapter import Adapter, layer_names
+from subspace_fl.privacy import noise
 from subspace_fl.runs.checkpoint import State
 from subspace_fl.server import from_sums, momentum, steps
 from subspace_fl.server.evaluation import Evaluation
 from subspace_fl.server.method import Method
+from subspace_fl.server.private import PrivateRun
 from subspace_fl.server.recorder import Recorder
 from subspace_fl.server.screening import screen
 from subspace_fl.transport.clients import Clients
@@ -30,6 +32,7 @@ class Rounds:
     clients: Clients
     evaluation: Evaluation
     recorder: Recorder
+    private: PrivateRun | None = None
     _clock: float = field(init=False)
     _dropped: dict[str, str] = field(init=False)  # in this round: who, and why
 
@@ -46,6 +49,8 @@ class Rounds:
 
     def _round(self, state: State, attempt: int) -> State | None:
         """The next state, or None if too few clients gave a usable reply."""
+        if self.private and not self.private.account.may_train:
+            return self._pass(state, attempt, self.private)
         least = max(self.rules.min_replies, self._fewest_in_a_sum)
         present = self.clients.present(at_least=max(1, least))
         rules = replace(self.rules, min_replies=least)
@@ -60,20 +65,30 @@ class Rounds:
             return None
 
         outcome, names = result
+        metrics = outcome.metrics | (self.private.metrics() if self.private else {})
         adapter, carried = momentum.advance(state, outcome.adapter, self.method, self.rules)
         return State(
             round=state.round + 1,
             adapter=adapter,
-            metrics={**outcome.metrics, "clients": names, "dropped": self._dropped},
+            metrics={**metrics, "clients": names, "dropped": self._dropped},
             geometry=outcome.geometry.details(names) if outcome.geometry else {},
             seconds=time.monotonic() - self._clock,
             carried=carried | outcome.carried,
         )
 
+    def _pass(self, state: State, attempt: int, private: PrivateRun) -> State | None:
+        """Each failed try at a private round has used up one of the last rounds."""
+        if not self._only_evaluate(state, attempt):
+            return None
+        log.warning("round %d: no training, since failed tries have spent its ε", state.round + 1)
+        return replace(state, round=state.round + 1, metrics=steps.no_metrics() | private.metrics())
+
     def _in_the_clear(self, state: State, chosen: list[int], present: list[int]) -> Result:
         clients, rules = self.clients, self.rules
         requests = steps.ask(self.method, state.start, state.round + 1, chosen, clients.ranks)
-        replies = clients.exchange(self.evaluation.joined_with(requests, present))
+        joined = self.evaluation.joined_with(requests, present)
+        self._charge(joined[chosen[0]])
+        replies = clients.exchange(joined)
         self.evaluation.finish(replies, clients.names)
         updates, unusable = screen(requests, replies, rules.max_update_ratio)
         self._drop(state, {clients.names[client]: reason for client, reason in unusable.items()})
@@ -95,6 +110,7 @@ class Rounds:
             self._only_evaluate(state, attempt)
         summing = Summing(
             attempt=attempt,
+            fewest=self._sharing_the_noise(chosen),
             by_rows=self.rules.weighting == "rows",
             singular_values_in=method.singular_values_in or "",
             longest_movement=from_sums.longest_movement(
@@ -104,13 +120,18 @@ class Rounds:
         objective = method.objective(number, len(layer_names(start)))
         riding = self.evaluation.owed_adapter if chosen == present else None
         request = Request(0, number, start, objective, riding, summing=summing)
-        total, values, movement = self._add_up(request, chosen)
+        gradients = self.private.gradients(objective) if self.private else []
+        total, values, movement = self._add_up(request, chosen, gradients)
         self._drop(state, total.failures)
         if not movement or not steps.are_enough(len(total.clients), len(chosen), self.rules):
             return None
-        outcome = from_sums.combine(
-            method, start, state.carried, number, values, movement, self.lora_alpha
-        )
+        if self.private and gradients:
+            share = noise.share(summing.fewest) / len(total.clients) ** 0.5
+            outcome = self.private.descend(method, state, movement, share)
+        else:
+            outcome = from_sums.combine(
+                method, start, state.carried, number, values, movement, self.lora_alpha
+            )
         assert total.vector is not None
         outcome.metrics["bytes_down"] = len(chosen) * sum(
             tensor.nbytes for tensor in start.values()
@@ -124,24 +145,37 @@ class Rounds:
         present = self.clients.present(at_least=max(1, self._fewest_in_a_sum))
         requests = self.evaluation.joined_with({}, present)
         if self.only_sums:
-            request = replace(requests[present[0]], client=0, summing=Summing(attempt=attempt))
+            summing = Summing(attempt=attempt, fewest=self._sharing_the_noise(present))
+            request = replace(requests[present[0]], client=0, summing=summing)
             self._dropped |= self._add_up(request, present)[0].failures
         else:
+            self._charge(requests[present[0]])
             self.evaluation.finish(self.clients.exchange(requests), self.clients.names)
         return None if self.evaluation.is_owed else state
 
     def _add_up(
-        self, request: Request, chosen: list[int]
+        self, request: Request, chosen: list[int], gradients: Sequence[str] = ()
     ) -> tuple[Total, dict[str, float], Adapter]:
         """The total, its values and its mean movement. Both are empty if there is no total."""
-        layout = request.layout(self.evaluation.tallies)
+        layout = request.layout(self.evaluation.tallies, gradients)
+        self._charge(request)
         total = self.clients.add_up(request, chosen, layout.size)
         if total.vector is not None and total.vector[0] != len(total.clients):  # each adds a 1
             total = Total(None, [], {"all": "the masks did not cancel"})
         values, movement = ({}, {}) if total.vector is None else layout.decode(total.vector)
-        if request.evaluate is not None:
-            self.evaluation.finish_from_total(values, total.failures)
+        if self.private:
+            self.private.failed = total.failures
+        if request.evaluate is not None and request.summing:
+            noises = len(total.clients) * noise.share(request.summing.fewest) ** 2
+            self.evaluation.finish_from_total(values, total.failures, noises)
         return total, values, movement
+
+    def _charge(self, request: Request) -> None:
+        if self.private:
+            self.private.account.charge(request)
+
+    def _sharing_the_noise(self, chosen: list[int]) -> int:
+        return self.private.fewest([self.clients.names[k] for k in chosen]) if self.private else 0
 
     @property
     def _fewest_in_a_sum(self) -> int:
@@ -155,6 +189,7 @@ class Rounds:
     def _until_enough(self, work: Callable[[State, int], State | None], state: State) -> State:
         self._dropped = {}
         for attempt in range(self.rules.max_failed_rounds):
+            self.evaluation.forgo_if_spent()
             if result := work(state, attempt):
                 return result
             log.warning("after round %d: too few usable replies", state.round)

@@ -8,20 +8,22 @@ from subspace_fl import experiment
 from subspace_fl.common import paths
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
-from subspace_fl.config.keys import Policy
-from subspace_fl.config.run_config import DEFAULTS, Config, keys_that
+from subspace_fl.config.keys import DEPLOYED_EPSILON, Policy
+from subspace_fl.config.run_config import DEFAULTS, Config, keys_that, refuse_row_limits
 from subspace_fl.data.federated import FederatedData
-from subspace_fl.experiment import summary
+from subspace_fl.experiment import privacy, summary
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.loading import adapter_sizes
 from subspace_fl.model.lora import ModelSlot
+from subspace_fl.privacy.accounting import Plan
 from subspace_fl.privacy.sums import MAX_CLIENTS
 from subspace_fl.runs import peft_folder, resuming
 from subspace_fl.runs.checkpoint import State, read_checkpoint
 from subspace_fl.runs.folder import RunFolder
-from subspace_fl.server import diagnostics, from_sums, method_code, warm_start
+from subspace_fl.server import from_sums, method_code, steps, warm_start
 from subspace_fl.server.evaluation import Evaluation
 from subspace_fl.server.method import Method
+from subspace_fl.server.private import Account, PrivateRun
 from subspace_fl.server.recorder import Recorder
 from subspace_fl.server.rounds import Rounds
 from subspace_fl.tasks import task_class, task_with_classes
@@ -37,8 +39,7 @@ class Run:
         self, config: Config, folder: RunFolder, method: Method, slot: ModelSlot, *, simulated: bool
     ) -> None:
         self.folder, self.method = folder, method
-        secure_sum = config.rules.secure_sum
-        self._only_sums = not simulated if secure_sum == "auto" else secure_sum
+        self._only_sums = from_sums.is_wanted(config, simulated=simulated)
         if self._only_sums:
             from_sums.check_method(method)
         self._given_labels = config.reading.labels
@@ -74,12 +75,19 @@ class Run:
         self._inputs = resuming.Inputs(self.data, self.model.fingerprint, self._digests())
         resuming.check_unchanged(folder, self.recipe.config, self._inputs)
         self._saved = read_checkpoint(folder.checkpoint_path)
+        self.plan = self._plan() if self.recipe.config.privacy.is_on else None
+        privacy.log_plan(self.plan, self.recipe.config, self.data, only_sums=self._only_sums)
 
     @property
     def briefing(self) -> Briefing:
         folder, keys = self.folder, self.recipe.config.as_dict()
         return Briefing(
-            folder.run_id, keys, folder.format, self.model.fingerprint, paths.code_digest()
+            folder.run_id,
+            keys,
+            folder.format,
+            self.model.fingerprint,
+            paths.code_digest(),
+            self.plan,
         )
 
     def restore_if_finished(self) -> bool:
@@ -102,12 +110,15 @@ class Run:
             self.folder,
             recipe,
             self.model,
-            self._inputs,
+            replace(self._inputs, plan=self.plan),
             state,
             unused_keys,
             lambda: self._protections(clients),
         )
-        evaluation = Evaluation(recipe.rules, recipe.task, self._score_here, recorder.record)
+        account = self._account(state) if self.plan else None
+        evaluation = Evaluation(
+            recipe.rules, recipe.task, self._score_here, recorder.record, account
+        )
         with closing(recorder):
             alpha = recipe.lora.lora_alpha
             Rounds(
@@ -119,7 +130,20 @@ class Run:
                 clients,
                 evaluation,
                 recorder,
+                PrivateRun(account, recipe, self.model) if account else None,
             ).run(state)
+
+    def _plan(self) -> Plan:
+        """A resumed run keeps its own, whatever another release of the accountant would choose."""
+        if self.folder.started:
+            return Plan.model_validate(self.folder.about["plan"])
+        return privacy.make_plan(self.recipe.config)
+
+    def _account(self, state: State) -> Account:
+        assert self.plan is not None
+        if self.data is None:
+            return Account.kept_in(self.folder.spent_path, self.plan)
+        return Account.simulated(self.plan, self.recipe, state.round)
 
     def _protections(self, clients: Clients) -> list[str]:
         """For the model card."""
@@ -133,16 +157,14 @@ class Run:
         model, task, lora = self.model, self.recipe.task, self.recipe.lora
         adapter = model.new_adapter(lora.rank, self.recipe.seed)
         model.load(adapter, lora.lora_alpha)
-        adapter |= task.first_head(model, self.recipe.schedule)
+        adapter |= task.first_head(model, self.recipe.schedule, private=bool(self.plan))
         if lora.init_adapter:
             adapter = warm_start.load_onto(
                 adapter, lora.init_adapter, model, task, self._given_labels
             )
         else:
             adapter = self.method.initialize(adapter)
-        undefined = dict.fromkeys((*diagnostics.KEYS, "penalty_gradient_share", "train_loss"))
-        nothing_yet = {"examples": 0, "bytes_down": 0, "bytes_up": 0, "clients": [], "dropped": {}}
-        return State(0, adapter, undefined | nothing_yet)
+        return State(0, adapter, steps.no_metrics() | ({"epsilon": 0.0} if self.plan else {}))
 
     def _score_here(self, adapter: Adapter) -> dict[str, float]:
         if self.data is None:
@@ -194,6 +216,9 @@ def _for_deployment(config: Config, folder: RunFolder) -> Config:
         config = config.replace(**{key: DEFAULTS[key]})
     if config.rules.evaluation == "central":
         raise UserError("A deployed server has no data, so evaluation cannot be 'central'.")
+    if config.privacy.epsilon == "auto":
+        config = config.replace(epsilon=DEPLOYED_EPSILON)
+    refuse_row_limits(config)
     task, labels = config.basics.task, config.reading.labels
     if task == "auto" and labels:
         task = task_with_classes()

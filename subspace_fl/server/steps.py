@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,12 @@ class Outcome:
     carried: dict[str, Adapter]  # to the next round, such as the method's state
     geometry: diagnostics.Geometry | None
     metrics: dict[str, float | None]
+
+
+def no_metrics() -> dict[str, Any]:
+    """Of a round in which nothing is trained."""
+    undefined = dict.fromkeys((*diagnostics.KEYS, "penalty_gradient_share", "train_loss"))
+    return undefined | {"examples": 0, "bytes_down": 0, "bytes_up": 0, "clients": [], "dropped": {}}
 
 
 def sample(

@@ -13,12 +13,13 @@ from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError, listing
 from subspace_fl.config.formats import History
 from subspace_fl.config.run_config import Config, items
-from subspace_fl.model import fingerprint
+from subspace_fl.model import fingerprint, pooling
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.lora import PEFT_PREFIX, LoraModel
 from subspace_fl.runs.folder import ADAPTER_WEIGHTS, RunFolder
 from subspace_fl.tasks.base import Task
 
+ADOPTED = ("rank", "lora-alpha", "target-modules", "pooling", "labels")
 # Any other setting that is switched on may change what the tensors mean, so it is refused.
 UNDERSTOOD = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
@@ -43,9 +44,12 @@ def adopt_settings(config: Config, folder: RunFolder | None = None) -> Config:
         return config
     if folder and folder.checkpoint_path.exists():
         stored = folder.config().as_dict()
-        adopted = {key: stored[key] for key in ("rank", "lora-alpha", "target-modules", "labels")}
+        adopted = {key: stored[key] for key in ADOPTED}
         return config.replace(**{**adopted, **config.given})
     saved = files.read_json(_file(location, "adapter_config.json"))
+    has_mean = pooling.is_in(saved)
+    if has_mean:
+        del saved["layer_replication"]
     if extras := _beyond_plain_lora(saved):
         raise UserError(
             f"init-adapter must be plain LoRA on the unchanged base model, but has {extras}."
@@ -57,9 +61,11 @@ def adopt_settings(config: Config, folder: RunFolder | None = None) -> Config:
         "lora-alpha": saved["lora_alpha"]
         * (math.sqrt(saved["r"]) if saved.get("use_rslora") else 1),
         "target-modules": json.dumps([name.removeprefix(PEFT_PREFIX) for name in layers]),
+        "pooling": "mean" if has_mean else "model",
     }
     for key, value in settings.items():
         asked = config.given.get(key, value)
+        asked = value if asked == "auto" else asked
         if items(asked) != items(value) if isinstance(value, str) else asked != value:
             raise UserError(
                 f"{key} differs from init-adapter's. Leave it unset to use the adapter's."
@@ -104,7 +110,7 @@ def load_onto(
     """
     _check_base(model, location)
     saved = {n: t.float() for n, t in files.read_tensors(_file(location, ADAPTER_WEIGHTS)).items()}
-    saved = task.adopt_head(model, saved, _labels(location) or given_labels)
+    saved = task.adopt_head(model, model.without_pooling(saved), _labels(location) or given_labels)
     frozen = model.frozen_extras()
     known = fresh | frozen
     if misfits := [n for n, t in saved.items() if n not in known or t.shape != known[n].shape]:

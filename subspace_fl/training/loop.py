@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from subspace_fl.config.keys import Schedule
-from subspace_fl.model.adapter import Adapter, is_trained
+from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example
 from subspace_fl.model.hardware import memory_advice
 from subspace_fl.model.lora import LoraModel
@@ -72,12 +72,11 @@ def train(
             total_loss += loss.detach()
             del loss  # its autograd nodes would tie the next CUDA graph to this stream
         total_count += count
-        if step == len(steps) and (share := optimizer.mu_gradient_share()) is not None:
+        if step == len(steps) and (share := optimizer.penalty.mu_gradient_share()) is not None:
             metrics["penalty_gradient_share"] = share
         optimizer.step(schedule.max_grad_norm)
     metrics["train_loss"] = total_loss.item() / total_count
-    trained = objective.trained_factors
-    return {name: t for name, t in model.read().items() if is_trained(name, trained)}, metrics
+    return model.read(objective.trained_factors), metrics
 
 
 def evaluate(model: LoraModel, task: Task, rows: Sequence[Example]) -> dict[str, float]:
@@ -88,7 +87,7 @@ def evaluate(model: LoraModel, task: Task, rows: Sequence[Example]) -> dict[str,
     }
     count = 0
     for _, scores in task.score_rows(model, rows):
-        for name, part in {"loss-sum": scores.loss, **scores.tallies}.items():
-            sums[name] += part
+        for name, part in {"loss-sum": scores.losses, **scores.tallies}.items():
+            sums[name] += part.sum()
         count += scores.count
     return {"rows": len(rows), "count": count} | {name: sum.item() for name, sum in sums.items()}

@@ -35,7 +35,8 @@ class MaskedSum:
     def _add_up(self, names: list[str]) -> Total:
         work, arrays = wire.Packer(self._briefing).ask(self._request, "mask")
         terms = wire.terms_of(work, arrays)
-        answers = self._step(names, "advertise", lambda _: {"terms": terms})
+        least = work.summing.fewest if work.summing else 0
+        answers = self._step(names, "advertise", terms=terms, least=least)
         adverts = {
             name: a.advert for name, a in answers.items() if a.advert and a.advert.name == name
         }
@@ -43,7 +44,7 @@ class MaskedSum:
         everyone = list(adverts.values())
         self._needed = masking.threshold(everyone)
 
-        answers = self._step(list(adverts), "share", lambda _: {"adverts": everyone})
+        answers = self._step(list(adverts), "share", adverts=everyone)
         boxes = {
             name: a.boxes
             for name, a in answers.items()
@@ -62,11 +63,11 @@ class MaskedSum:
                 total += np.frombuffer(packet.arrays, "<i8")
                 survivors.append(name)
 
-        answers = self._step(survivors, "confirm", lambda _: {"survivors": survivors})
+        answers = self._step(survivors, "confirm", survivors=survivors)
         signatures = {
             name: answer.signature for name, answer in answers.items() if answer.signature
         }
-        answers = self._step(list(signatures), "reveal", lambda _: {"signatures": signatures})
+        answers = self._step(list(signatures), "reveal", signatures=signatures)
         revealed = {
             name: a.shares for name, a in answers.items() if a.shares.keys() == boxes.keys()
         }
@@ -75,11 +76,9 @@ class MaskedSum:
         left_out = {name: why for name, why in self._failures.items() if name not in survivors}
         return Total(total, sorted(survivors), left_out)
 
-    def _step(
-        self, names: list[str], step: wire.Step, fields: Callable[[str], dict[str, Any]]
-    ) -> dict[str, Answer]:
+    def _step(self, names: list[str], step: wire.Step, **fields: Any) -> dict[str, Answer]:
         self._require_enough(names)
-        asks = {n: wire.pack(Ask(step=step, briefing=self._briefing, **fields(n))) for n in names}
+        asks = dict.fromkeys(names, wire.pack(Ask(step=step, briefing=self._briefing, **fields)))
         answers = {name: wire.read_answer(packet) for name, packet in self._call(asks).items()}
         self._failures |= {name: a.failure for name, a in answers.items() if a.failure}
         return {name: answer for name, answer in answers.items() if not answer.failure}

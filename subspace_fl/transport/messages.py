@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from subspace_fl.objective import Objective
+from subspace_fl.privacy.accounting import Plan, Spent
 
 if TYPE_CHECKING:  # most steps of a masked sum need no model library
     import numpy as np
 
     from subspace_fl.model.adapter import Adapter
     from subspace_fl.privacy.sums import Layout
+
+SCORE_SUMS = ("rows", "count", "loss-sum")  # and the task's tallies
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Briefing:
     format: int  # of the run's folder
     base_model: bytes  # its fingerprint
     code: str  # a digest of the server's, for a simulation's workers
+    plan: Plan | None = None  # of a private run
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Summing:
     by_rows: bool = True
     singular_values_in: Literal["", "a", "b"] = ""  # for a client that cuts the adapter's rank
     longest_movement: float = 0.0  # 0 is any
+    fewest: Annotated[int, Field(ge=0, lt=2**16)] = 0  # nodes that share a private run's noise
 
 
 @dataclass(frozen=True)
@@ -46,15 +51,23 @@ class Request:
     last: bool = False  # `evaluate` is the run's result
     summing: Summing | None = None
 
-    def layout(self, tallies: Sequence[str]) -> "Layout":
-        """Where each number stands in the vector of a reply that is summed."""
+    @property
+    def cost(self) -> Spent:
+        return Spent(int(self.train is not None), int(self.evaluate is not None))
+
+    def layout(self, tallies: Sequence[str], gradients: Sequence[str] = ()) -> "Layout":
+        """Where each number stands in the vector of a reply that is summed.
+
+        With `gradients`, it holds those tensors' gradients in place of a movement.
+        """
         from subspace_fl.model.adapter import is_trained
         from subspace_fl.privacy.sums import TRAINING_VALUES, Layout
 
-        values = [*TRAINING_VALUES] if self.train else []
-        values += ["rows", "count", "loss-sum", *tallies] if self.evaluate else []
-        tensors, factors = sorted((self.train or {}).items()), self.objective.trained_factors
-        return Layout(values, {n: tensor.shape for n, tensor in tensors if is_trained(n, factors)})
+        start, factors = self.train or {}, self.objective.trained_factors
+        names = gradients or [name for name in start if is_trained(name, factors)]
+        values = [*(["weight"] if gradients else TRAINING_VALUES)] if start else []
+        values += [*SCORE_SUMS, *tallies] if self.evaluate else []
+        return Layout(values, {name: start[name].shape for name in sorted(names) if start})
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Ask(Strict):
     summing: Summing | None = None
     # The steps of a masked sum.
     terms: Key | None = None
+    least: Annotated[int, Field(ge=0, le=MAX_SITES)] = 0
     adverts: Annotated[list[Advert], FEW] = []
     boxes: Annotated[dict[Name, Box], FEW] = {}
     survivors: Annotated[list[Name], FEW] = []

@@ -98,11 +98,11 @@ def test_a_bad_row_is_told_to_the_operator_alone(sites, caplog):
 
 def test_versions_that_cannot_work_together_are_named(sites):
     values = wire.pack(Ask(step="greet", briefing=sites.briefing)).values
-    for version, refused in (("0.3.9", False), ("0.4.0", True)):
+    for version, refused in (("0.4.9", False), ("0.3.0", True)):
         packet = Packet(json.dumps(json.loads(values) | {"version": version}).encode())
         failure = wire.read_answer(sites.nodes["a"].answer(packet)).failure
         assert (
-            ("subspace-fl 0.4.0 and 0.3.0 cannot work together" in failure)
+            ("subspace-fl 0.3.0 and 0.4.0 cannot work together" in failure)
             == refused
             == bool(failure)
         )
@@ -222,7 +222,7 @@ def test_no_message_crashes_the_decoder_or_writes_outside_the_nodes_folder(sites
     [
         Packet(b"[" * 100_000),
         Packet(b" " * 2**21),
-        Packet(b'{"version": "0.3.0", "step": "greet", "briefing": {"run_id": "../x"}}'),
+        Packet(b'{"version": "0.4.0", "step": "greet", "briefing": {"run_id": "../x"}}'),
     ],
     ids=range(3),
 )

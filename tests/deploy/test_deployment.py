@@ -103,6 +103,8 @@ def site(tmp_path_factory, model_folder):
                 data = tiny.write_jsonl(folder / f"{name}.jsonl", rows)
                 settings[name] = {"data": data, "model": base} | settings[name]
             federation.add_sites(settings, [])
+            for name in settings:
+                federation.allow(name, epsilon="none")
 
         def start(name):
             nodes[name] = federation.start_node(
@@ -114,6 +116,7 @@ def site(tmp_path_factory, model_folder):
                 "model": base,
                 "labels": ",".join(tiny.WORDS),
                 "rank": 2,
+                "epsilon": "none",
                 "output-dir": str(folder / name),
             }
             config |= {key.replace("_", "-"): value for key, value in changes.items()}
@@ -271,8 +274,8 @@ def test_no_text_or_count_of_a_node_reached_the_server(site):
 
 def test_operators_can_relax_their_own_nodes_and_it_is_said(site):
     site.nodes["west"].close()
-    site.federation.allow_unmasked("south")
-    site.federation.allow_unmasked("west")
+    site.federation.allow("south", allow_unmasked=True)
+    site.federation.allow("west", allow_unmasked=True)
     home = site.folder / "west"
     stock = ["flower-supernode", "--superlink", f"127.0.0.1:{site.federation.port}"]
     stock += [
@@ -330,6 +333,7 @@ def test_the_rehearsal_runs_from_any_folder_and_stops_cleanly(site, settings, tm
     shown = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert "in 2 sums with: north, south, west" in shown and "pinned the roster" in shown
     assert "does not allow secure-sum=false" in shown and "CLEAR" not in shown
+    assert re.search(r"budget, ε = 8, it has spent (3.99|4.00)", shown)  # nothing asked for privacy
     assert RunFolder(tmp_path / "out").metrics()[1]["clients"] == NAMES
     assert not (tmp_path / "out/generations.json").exists()
     assert not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(tmp_path)]

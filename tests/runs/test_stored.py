@@ -120,7 +120,7 @@ def test_a_list_that_is_written_in_another_way_is_no_change(run):
 
 def test_an_older_deployment_resumes_without_the_columns_that_it_set(settings, tmp_path, caplog):
     def prepared(**keys):
-        config = settings(data="demo", eval_data="", labels="a,b", **keys)
+        config = settings(data="demo", eval_data="", labels="a,b", epsilon="none", **keys)
         folder = RunFolder(tmp_path / "run")
         return Run(config, folder, FedAvg(), ModelSlot(), simulated=False)
 

@@ -7,7 +7,7 @@ from subspace_fl.client.home import Home
 from subspace_fl.client.node import Node
 from subspace_fl.config.formats import FORMAT
 from subspace_fl.deploy import node_kit, server_kit
-from subspace_fl.experiment import settle
+from subspace_fl.experiment import privacy, settle
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.transport import wire
 from subspace_fl.transport.messages import Briefing, Request, Summing
@@ -23,11 +23,14 @@ class Sites:
         recipe = settle(config)
         model = LoraModel(recipe.model)
         self.start = model.new_adapter(config.lora.rank, seed=0)
-        self.briefing = Briefing("0" * 32, recipe.config.as_dict(), FORMAT, model.fingerprint, "")
+        plan = privacy.make_plan(recipe.config) if config.privacy.is_on else None
+        keys = recipe.config.as_dict()
+        self.briefing = Briefing("0" * 32, keys, FORMAT, model.fingerprint, "", plan)
         self.request = Request(
             0, 1, self.start, evaluate=self.start, summing=Summing(singular_values_in="a")
         )
-        self.size = self.request.layout(["correct"]).size
+        self.gradients = recipe.private_tensors(model, self.request.objective) if plan else []
+        self.size = self.request.layout(["correct"], self.gradients).size
 
         server_kit.prepare(folder / "server", "localhost", 1, 2)
         self.kit, cards = server_kit.ServerKit(folder / "server"), []
@@ -42,6 +45,8 @@ class Sites:
         self.kit.admit(cards)
         for name in names:
             node_kit.pin(Home(folder / name), self.kit.roster)
+            if not plan:
+                self.edit(name, "epsilon = 4.0", 'epsilon = "none"')
         self.nodes = {name: Node(folder / name) for name in names}
 
     def edit(self, name, old, new):

@@ -1,5 +1,6 @@
 """A LoRA layer as one autograd node, with the frozen weight laid out for the processor."""
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from subspace_fl.model.fast.dropout import mask_like
 PACK_UP_TO_BYTES = 2 * 2**30
 PACK_FROM_TOKENS = 64  # a single prediction should not wait for it
 TYPICAL_TOKENS = 1024
+# Given a factor, the two sides of its gradient token by token, and the input's batch size.
+Tap = Callable[[Tensor, Tensor, Tensor, int], None]
 
 
 class FrozenWeight:
@@ -60,7 +63,10 @@ class FrozenWeight:
 
 
 class _LoraProduct(torch.autograd.Function):
-    """x·Wᵀ + bias + scale·(mask∘x)·Aᵀ·Bᵀ, in x's precision, with float32 factors."""
+    """x·Wᵀ + bias + scale·(mask∘x)·Aᵀ·Bᵀ, in x's precision, with float32 factors.
+
+    With a `tap`, the factors' gradients go to it before they are summed over tokens.
+    """
 
     @staticmethod
     def forward(
@@ -72,14 +78,15 @@ class _LoraProduct(torch.autograd.Function):
         bias: Tensor | None,
         scale: float,
         dropout: float,
+        tap: Tap | None,
     ) -> Tensor:
+        ctx.frozen, ctx.scale, ctx.tap, ctx.factors = frozen, scale, tap, (a, b)
         rows = x.reshape(-1, x.shape[-1])
         a, b = a.to(x.dtype), b.to(x.dtype)
         mask = mask_like(rows, dropout) if dropout else None
         # Thin products run several times faster with the rank as their first dimension.
         narrow = a @ (rows if mask is None else rows * mask).T  # (r, tokens)
         ctx.save_for_backward(rows, a, b, narrow, mask)
-        ctx.frozen, ctx.scale = frozen, scale
         y = frozen.apply(x, bias).contiguous()
         y.view(-1, y.shape[-1]).addmm_(narrow.T, b.T, alpha=scale)
         return y.detach()  # of a view, autograd would forbid the in-place changes that models make
@@ -91,9 +98,16 @@ class _LoraProduct(torch.autograd.Function):
         of_narrow = (b.T.contiguous() @ of_y.T).mul_(ctx.scale)
         of_x = of_a = of_b = None
         if ctx.needs_input_grad[2]:
-            of_b = (narrow @ of_y).T.float().mul_(ctx.scale)
+            if ctx.tap:
+                ctx.tap(ctx.factors[1], of_y, ctx.scale * narrow.T, len(gradient))
+            else:
+                of_b = (narrow @ of_y).T.float().mul_(ctx.scale)
         if ctx.needs_input_grad[1]:
-            of_a = (of_narrow @ (rows if mask is None else rows * mask)).float()
+            kept = rows if mask is None else rows * mask
+            if ctx.tap:
+                ctx.tap(ctx.factors[0], of_narrow.T, kept, len(gradient))
+            else:
+                of_a = (of_narrow @ kept).float()
         if ctx.needs_input_grad[0]:
             of_x = ctx.frozen.apply_transposed(of_y)
             if mask is None:
@@ -101,7 +115,7 @@ class _LoraProduct(torch.autograd.Function):
             else:
                 of_x.addcmul_(of_narrow.T @ a, mask)
             of_x = of_x.view(*gradient.shape[:-1], -1)
-        return of_x, of_a, of_b, None, None, None, None
+        return of_x, of_a, of_b, None, None, None, None, None
 
 
 def _forward(layer: Any, frozen: FrozenWeight, x: Tensor) -> Tensor:
@@ -113,6 +127,7 @@ def _forward(layer: Any, frozen: FrozenWeight, x: Tensor) -> Tensor:
         layer.base_layer.bias,
         layer.scaling["default"],
         getattr(layer.lora_dropout["default"], "p", 0.0) if layer.training else 0.0,
+        layer.tap,
     )
 
 
@@ -128,4 +143,4 @@ def fuse_lora_layers(model: Any) -> None:
     for layer in layers:
         weight = layer.base_layer.weight
         frozen = FrozenWeight(weight.T if layer.fan_in_fan_out else weight, pack=pack)
-        layer.forward = partial(_forward, layer, frozen)
+        layer.forward, layer.tap = partial(_forward, layer, frozen), None

@@ -47,10 +47,25 @@ class Query(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    loss: Tensor  # summed over `count` rows, or answer tokens
-    count: int
-    tallies: Mapping[str, Tensor] = field(default_factory=dict)  # further sums for the metrics
+    losses: Tensor  # one for each piece, summed over its answer's tokens if it has any
+    count: int  # of rows, or answer tokens
+    tallies: Mapping[str, Tensor] = field(default_factory=dict)  # for the metrics: each 0 to 1
     logits: Tensor | None = None  # (rows, classes or choices)
+
+    @property
+    def loss(self) -> Tensor:
+        return self.losses.sum()
+
+
+class PrivateDefaults(NamedTuple):
+    """How a task trains under differential privacy. docs/privacy.md has the reasons."""
+
+    rounds: int = 20
+    sample_rate: float = 0.2  # of the rows, in a round
+    rate: float = 0.02  # over √(the model's width)
+    head_rate: float = 0.002
+    head_share: float = 0.1  # of a row's squared length
+    momentum: float = 0.0
 
 
 class HeadTrainer(Protocol):
@@ -73,6 +88,7 @@ class Task(ABC):
     has_classes: ClassVar[bool] = False
     head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
     server_momentum: ClassVar[float] = 0.0
+    private: ClassVar[PrivateDefaults] = PrivateDefaults()
     tallies: ClassVar[tuple[str, ...]] = ()  # the names in `Scores.tallies`
     takes: ClassVar[tuple[str, ...]] = ("text", "pair")  # of a `Query`
     card_note: ClassVar[str]
@@ -131,7 +147,7 @@ class Task(ABC):
     def auto_class(base: "Pretrained") -> str:
         """The name of the Transformers class that gives this base model the task's head."""
 
-    def first_head(self, model: "LoraModel", schedule: Schedule) -> Adapter:
+    def first_head(self, model: "LoraModel", schedule: Schedule, *, private: bool) -> Adapter:
         """Tensors that start better than the random ones of the adapter that is loaded."""
         return {}
 
@@ -144,6 +160,10 @@ class Task(ABC):
     ) -> HeadTrainer | None:
         """`first` has a client's rows in their training order, and `counts` each class's."""
         return None
+
+    def conditioner(self, model: "LoraModel") -> Callable[[Tensor], Tensor]:
+        """For private training: a map of the output layer's gradients that no row has shaped."""
+        return lambda gradients: gradients
 
     # The loss and the metrics.
 
@@ -233,5 +253,5 @@ class Task(ABC):
 def pick_one(logits: Tensor, examples: Sequence[Example]) -> Scores:
     """Cross-entropy and accuracy of choosing among each row's logits."""
     targets = torch.tensor([row.target for row in examples]).to(logits.device, non_blocking=True)
-    loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    return Scores(loss, len(examples), {"correct": (logits.argmax(1) == targets).sum()}, logits)
+    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    return Scores(losses, len(examples), {"correct": logits.argmax(1) == targets}, logits)

@@ -28,5 +28,8 @@ def input_hash(row: Row) -> int:
 
     It decides which rows a stored run holds out, so it must never change.
     """
-    joined = "\n".join(sorted(map(plain, row.inputs())))
-    return int.from_bytes(hashlib.sha256(joined.encode()).digest()[:8])
+    return text_hash("\n".join(sorted(map(plain, row.inputs()))))
+
+
+def text_hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from tokenizers.processors import TemplateProcessing
+from torch.nn.functional import normalize
 
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import DataError
 from subspace_fl.config.keys import Reading, Schedule
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Task, pick_one
+from subspace_fl.tasks.base import Fit, Parser, PrivateDefaults, Query, Scores, Task, pick_one
 from subspace_fl.tasks.base.columns import Header
-from subspace_fl.tasks.classification import saved_head, skew
+from subspace_fl.tasks.classification import features, saved_head, skew
 
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
@@ -34,6 +35,7 @@ PAIRS = {
 }
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target")
 WORD_JOINER = re.compile(r"(?<=\w)[_-](?=\w)")
+PRIVATE_NAME_LOGIT = 6.0  # a gentler start than the usual one: a few noisy steps must outweigh it
 
 
 class LabelledText(NamedTuple):
@@ -53,6 +55,7 @@ class LabelledText(NamedTuple):
 class Classification(Task):
     has_classes = True
     head_learning_rate, server_momentum = 1e-2, 0.7  # a new classifier has far to go
+    private = PrivateDefaults(30, 0.33, 0.005, head_rate=0.06, head_share=0.9, momentum=0.7)
     tallies = ("correct",)
     card_note = "`labels.json` names the classes, in the order of the logits."
 
@@ -103,15 +106,20 @@ class Classification(Task):
     def auto_class(base: "Pretrained") -> str:
         return "AutoModelForSequenceClassification"
 
-    def first_head(self, model: "LoraModel", schedule: Schedule) -> Adapter:
-        saved, names = model.saved_output, model.pretrained.classes
-        if kept := saved and saved_head.keep_by_name(saved, names, self.labels, of="the model"):
+    def first_head(self, model: "LoraModel", schedule: Schedule, *, private: bool) -> Adapter:
+        saved, known = model.saved_output, model.pretrained.classes
+        if kept := saved and saved_head.keep_by_name(saved, known, self.labels, of="the model"):
             return kept
         log.info("%-10s new for these classes", "head")
         if schedule.classifier == "plain":
             return {}
         words = [LabelledText(WORD_JOINER.sub(" ", label)) for label in self.labels]
-        return skew.start_from_names(model, self.encode(words))
+        names = self.encode(words)
+        if not private:
+            return skew.start_from_names(model, names)
+        standardise = self.conditioner(model)
+        directions = normalize(standardise(features.output_features(model, names)), dim=1)
+        return {model.output_name: PRIVATE_NAME_LOGIT * standardise(directions).cpu()}
 
     def adopt_head(self, model: "LoraModel", saved: Adapter, names: Sequence[str]) -> Adapter:
         output = {name: saved[name] for name in model.output_names if name in saved}
@@ -131,6 +139,10 @@ class Classification(Task):
         if schedule.classifier == "plain":
             return None
         return skew.OutputOptimizer(model, first, counts, float(schedule.head_learning_rate))
+
+    def conditioner(self, model: "LoraModel") -> features.Standardiser:
+        texts = self.encode([LabelledText(text) for text in features.PLAIN_TEXTS])
+        return features.Standardiser(features.output_features(model, texts))
 
     def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
         return pick_one(model.head_logits(examples), examples)

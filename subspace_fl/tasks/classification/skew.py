@@ -11,20 +11,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Forward, Scorer
 from subspace_fl.model.hardware import to_device
 from subspace_fl.model.stacks import gradient_of
+from subspace_fl.tasks.classification.features import Standardiser, output_features
 
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
 
 NAME_LOGIT = 30.0  # for a cosine of 1 between a text's features and a label name's
 SAMPLE_ROWS = 32  # from which a client estimates its features' mean and spread
-MEAN_SHARE = 0.3  # of the spread: what is left of the mean, through which class priors are learnt
-LEAST_SPREAD = 0.15  # of the features' size, so that nearly equal rows cannot cause a huge step
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # Adam's
 
 
@@ -73,12 +72,8 @@ class OutputOptimizer:
         self.weight: Tensor = model.head[model.output_name]
         self.scorer: Scorer = Discounted(model.forward, counts)
         self._rate = rate
-        features = output_features(model, list(islice(first, SAMPLE_ROWS)))
-        mean, size = features.mean(0), features.square().sum(1).mean().sqrt()
-        self._spread = features.var(0, correction=0).sum().sqrt().maximum(LEAST_SPREAD * size)
-        self._direction = torch.nn.functional.normalize(mean, dim=0)
-        self._removed = (1 - MEAN_SHARE * self._spread / mean.norm()).clamp(min=0)
-        self._first, self._second = torch.zeros_like(self.weight), torch.zeros_like(size)
+        self._standardise = Standardiser(output_features(model, list(islice(first, SAMPLE_ROWS))))
+        self._first, self._second = torch.zeros_like(self.weight), self.weight.new_zeros(())
         self._steps = 0
 
     @torch.no_grad()
@@ -91,27 +86,3 @@ class OutputOptimizer:
         size = (self._second / (1 - BETAS[1] ** self._steps)).sqrt() + EPSILON
         rate = self._rate / (1 - BETAS[0] ** self._steps)
         self.weight.sub_(self._standardise(self._first / size), alpha=rate)
-
-    def _standardise(self, rows: Tensor) -> Tensor:
-        along = self._removed * (rows @ self._direction)
-        return (rows - torch.outer(along, self._direction)) / self._spread
-
-
-@torch.no_grad()
-def output_features(model: "LoraModel", examples: Sequence[Example]) -> Tensor:
-    """What the output layer sees of each example, with the adapter that is loaded."""
-    weight = model.head[model.output_name]
-    layer = next(
-        part
-        for part in model.module.modules()
-        if isinstance(part, nn.Linear) and part.weight is weight
-    )
-    # With an identity in its place, each family's own pooling picks the features.
-    hook = layer.register_forward_hook(lambda _, inputs, __: inputs[0])
-    model.module.eval()
-    try:
-        groups = list(model.forward.passes(examples))
-        found = [model.forward.head_logits([examples[i] for i in group]) for group in groups]
-    finally:
-        hook.remove()
-    return torch.cat(found)[np.argsort(np.concatenate(groups))]

@@ -65,7 +65,7 @@ class Instruction(Task):
 
     def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
         pieces = [piece for example in examples for piece in self.pieces(example)]
-        return Scores(-model.marked_log_probs(pieces).sum(), sum(map(self.count, examples)))
+        return Scores(-model.marked_log_probs(pieces), sum(map(self.count, examples)))
 
     def count(self, example: Example) -> int:
         return sum(int(marks[1:].sum()) for marks in example.marks)

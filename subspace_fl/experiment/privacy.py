@@ -1,0 +1,105 @@
+"""What `epsilon` does to a config: other defaults, a plan, and what users are told of it."""
+
+import math
+from typing import Any
+
+from subspace_fl.common.console import log
+from subspace_fl.common.errors import UserError, listing
+from subspace_fl.config.formats import History
+from subspace_fl.config.run_config import DEFAULTS, Config
+from subspace_fl.data.federated import FederatedData
+from subspace_fl.privacy.accounting import Plan, Spent
+from subspace_fl.tasks.base import Task
+
+EVAL_EVERY = 10  # each evaluation makes all of them noisier
+SPARE_SCORINGS = 2  # so that the last evaluation can be tried again
+PRIVATE_KEYS = ("delta", "private-steps", "sample-rate")
+PLAIN_KEYS = (
+    *("local-epochs", "max-local-examples", "batch-size", "adam-beta1", "max-grad-norm"),
+    "weighting",
+)
+# At ε = 4, with fewer rows than these over all nodes, the noise drowns what there is to learn.
+FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS = 1000, 20
+
+
+def defaults(config: Config, task: Task, width: int) -> dict[str, Any]:
+    """Values for the keys that are "auto", and for two that are not given."""
+    usual, keys = task.private, config.as_dict()
+    rounds = config.given.get("num-server-rounds", usual.rounds)
+    steps = config.privacy.private_steps
+    slower = math.sqrt(usual.rounds / max(1, rounds * steps))  # so the noise adds up to the same
+    automatic = {
+        "sample-rate": usual.sample_rate / steps,
+        "learning-rate": slower * usual.rate / math.sqrt(width),
+        "head-learning-rate": slower * usual.head_rate,
+        "server-momentum": usual.momentum,
+    }
+    found = {key: float(f"{value:.3g}") for key, value in automatic.items() if keys[key] == "auto"}
+    eval_every = config.given.get("eval-every", EVAL_EVERY)
+    return found | {"num-server-rounds": rounds, "eval-every": eval_every}
+
+
+def check(config: Config, history: History, *, has_head: bool) -> None:
+    if history.legacy:
+        raise UserError(f"A run of format {history.format} cannot be private. Start a new one.")
+    if config.schedule.learning_rate == 0 and not has_head:
+        raise UserError("With learning-rate=0 and no head, a private run would spend ε on nothing.")
+    if key := next(filter(config.as_dict().get, ("lora-dropout", "model-dropout")), None):
+        raise UserError(
+            f"{key} cannot be set in a private run: a row's mask would depend on the other rows."
+        )
+
+
+def make_plan(config: Config) -> Plan:
+    rules, privacy = config.rules, config.privacy
+    due = sum(map(rules.evaluates, range(rules.num_server_rounds + 1)))
+    most = Spent(max(1, rules.num_server_rounds), due + SPARE_SCORINGS)
+    epsilon, rate = float(privacy.epsilon), float(privacy.sample_rate)
+    return Plan.within(epsilon, privacy.delta, most, privacy.private_steps, rate)
+
+
+def unused_keys(config: Config) -> tuple[str, ...]:
+    return PLAIN_KEYS if config.privacy.is_on else ("epsilon", *PRIVATE_KEYS)
+
+
+def log_plan(
+    plan: Plan | None, config: Config, data: FederatedData | None, *, only_sums: bool
+) -> None:
+    keys, kind = config.as_dict(), "a private run" if plan else "a run without epsilon"
+    unused = PLAIN_KEYS if plan else PRIVATE_KEYS
+    if idle := [key for key in unused if keys[key] != DEFAULTS[key]]:
+        log.warning("%-10s %s does not use %s", "privacy", kind, listing(idle))
+    if not plan:
+        if data and config.privacy.privacy_unit_column:
+            log.warning("%-10s none: without epsilon, people are only held out whole", "privacy")
+        return
+    shared = only_sums and plan.steps == 1
+    unit = "person" if config.privacy.privacy_unit_column else "row"
+    steps = "one step" if plan.steps == 1 else f"{plan.steps} local steps"
+    schedule = config.schedule
+    log.info("%-10s ε = %.2f at δ = %g, for each %s", "privacy", plan.epsilon, plan.delta, unit)
+    for line in (
+        f"{plan.trainings} rounds of {steps}; a step samples {plan.sample_rate:.1%} of the {unit}s "
+        "and clips each one's gradient to length 1",
+        f"noise of {plan.noise:.2f} times that length, "
+        + ("shared between the nodes" if shared else "added by each node"),
+        f"learning-rate {schedule.learning_rate:g}, head-learning-rate "
+        f"{schedule.head_learning_rate:g}",
+    ):
+        log.info("%10s %s", "", line)
+    if data:
+        warn_if_too_few(config, len(data.training.units()), 1, len(data.labels), plan.epsilon)
+
+
+def warn_if_too_few(config: Config, own: int, sites: int, classes: int, epsilon: float) -> None:
+    """Only the log is told: a refusal would give the count away."""
+    needed = math.ceil(max(FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS * classes) * 4 / epsilon)
+    if own * sites >= needed:
+        return
+    unit = "people" if config.privacy.privacy_unit_column else "rows"
+    others = f", or {own * sites:,} if all {sites} sites are this size" if sites > 1 else ""
+    log.warning(
+        "%-10s too few %s for a useful private result: at ε = %.2g, all sites together need about "
+        "%s to train on. Here there are %s%s",
+        *("privacy", unit, epsilon, f"{needed:,}", f"{own:,}", others),
+    )

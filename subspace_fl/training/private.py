@@ -1,0 +1,156 @@
+"""What differential privacy needs of training: sums to which no unit adds more than length 1.
+
+A unit is a row, or all of a person's rows. The noise is the caller's business.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from subspace_fl.config.keys import Schedule
+from subspace_fl.model.adapter import Adapter, role
+from subspace_fl.model.forward import Example
+from subspace_fl.model.hardware import memory_advice
+from subspace_fl.model.lora import LoraModel
+from subspace_fl.model.unit_gradients import Unit, sum_by_unit, unit_gradients, unit_passes
+from subspace_fl.tasks.base import EVALUATION_CHUNK, Task
+
+T = TypeVar("T")
+
+LENGTH = 0.999  # the rest of the bound covers float32's rounding, and that of the masked sum
+FITTED_LOSS = 0.25  # below it a unit pulls less, or rows that are learnt would outvote the others
+SHORTEST = 1e-12  # of a gradient: the squares of a shorter one would underflow
+SIGNAL_WEIGHT = 12.0
+MOST_LOSS = 8.0  # that a unit adds to an evaluation
+
+
+@memory_advice()
+def bounded_gradient(
+    model: LoraModel, task: Task, rows: Sequence[Example], units: Sequence[np.ndarray]
+) -> Adapter:
+    """The sum of the units' gradients, in float64, for the tensors that require one.
+
+    The factors' and the head's are each scaled to their share of the length, so no model or task
+    needs a clipping norm. A unit is given as its row numbers.
+    """
+    trained = {name: p for name, p in model.parameters.items() if p.requires_grad}
+    total = {name: torch.zeros_like(p, dtype=torch.float64) for name, p in trained.items()}
+    head, factors = _groups(trained)
+    head_share = task.private.head_share if head and factors else float(bool(head))
+    condition = task.conditioner(model)
+    _without_dropout(model)
+
+    def weighted_sum(group: Sequence[Unit]) -> Adapter | None:
+        gradients, losses = unit_gradients(model, group, lambda *of: task.score(*of).losses)
+        gradients |= {name: condition(gradients[name]) for name in head}
+        pull = LENGTH * (losses / FITTED_LOSS).clamp(0, 1)
+        found: Adapter = {}
+        for names, share in ((head, head_share), (factors, 1 - head_share)):
+            if not names:
+                continue
+            norms = torch.stack([gradients[name].flatten(1).norm(dim=1) for name in names])
+            lengths = norms.norm(dim=0)
+            if not (lengths + pull).isfinite().all():
+                return None
+            weights = pull * share**0.5 / lengths.clamp(min=SHORTEST)
+            found |= {name: torch.tensordot(weights, gradients[name], 1) for name in names}
+        return found
+
+    numbers = sum(parameter.numel() for parameter in trained.values())
+    for part in _each_pass(model, task, rows, units, numbers, weighted_sum):
+        for name, tensor in part.items():
+            total[name] += tensor
+    return {name: tensor.cpu() for name, tensor in total.items()}
+
+
+def score_ranges(task: Task) -> dict[str, float]:
+    """The most that a unit adds to each of `bounded_scores`."""
+    return {"rows": 1.0, "loss-sum": MOST_LOSS} | dict.fromkeys(task.tallies, 1.0)
+
+
+@memory_advice()
+@torch.no_grad()
+def bounded_scores(
+    model: LoraModel, task: Task, rows: Sequence[Example], units: Sequence[np.ndarray]
+) -> dict[str, float]:
+    """As `loop.evaluate`, but each unit counts once, with its own means."""
+    ranges = score_ranges(task)
+    limits = torch.tensor(list(ranges.values()), dtype=torch.float64)
+    model.module.eval()
+
+    def sums(group: Sequence[Unit]) -> Tensor | None:
+        pieces = [piece for unit in group for piece in unit]
+        values = torch.ones(len(pieces), len(ranges), dtype=torch.float64)
+        for numbers in model.forward.passes(pieces):
+            scores = task.score(model.forward, [pieces[number] for number in numbers])
+            columns = [scores.losses, *(scores.tallies[name] for name in task.tallies)]
+            values[numbers, 1:] = torch.stack([column.double() for column in columns], 1).cpu()
+        values[:, 0] = torch.tensor([task.count(piece) for piece in pieces])
+        totals = sum_by_unit(values, group)
+        means = totals / totals[:, :1]
+        return means.clamp(min=0).minimum(limits).sum(0) if means.isfinite().all() else None
+
+    total = sum(_each_pass(model, task, rows, units, 1, sums), torch.zeros_like(limits))
+    return dict(zip(ranges, total.tolist(), strict=True))
+
+
+def step(
+    model: LoraModel, task: Task, gradient: Adapter, deviation: float, schedule: Schedule
+) -> Adapter:
+    """The movement for a gradient at the loaded adapter, whose noise has this `deviation`.
+
+    Dividing by the gradient's own size needs no count of rows, and makes a rate the most that the
+    noise moves a typical entry. Signal of that size would throw the factors off, so it counts more.
+    """
+    head, factors = _groups(gradient)
+    groups = (
+        (head, schedule.head_learning_rate, 1),
+        (factors, schedule.learning_rate, SIGNAL_WEIGHT),
+    )
+    movement: Adapter = {}
+    for names, rate, weight in (group for group in groups if group[0]):
+        entries = torch.cat([gradient[name].flatten() for name in names]).double()
+        by_chance = deviation**2 * (1 + 2 * math.sqrt(2 / len(entries)))
+        signal = math.sqrt(max(0, entries.square().mean().item() - by_chance))
+        scale = -float(rate) / math.hypot(deviation, weight * signal)
+        movement |= {name: (scale * gradient[name]).float() for name in names}
+    condition = task.conditioner(model)
+    return movement | {name: condition(movement[name].to(model.device)).cpu() for name in head}
+
+
+def _groups(tensors: Adapter | dict[str, torch.nn.Parameter]) -> tuple[list[str], list[str]]:
+    head = [name for name in tensors if role(name) == "head"]
+    return head, [name for name in tensors if name not in head]
+
+
+def _each_pass(
+    model: LoraModel,
+    task: Task,
+    rows: Sequence[Example],
+    units: Sequence[np.ndarray],
+    numbers: int,
+    work: Callable[[Sequence[Unit]], T | None],
+) -> Iterator[T]:
+    """`work` gives None for NaN or infinity. That can spread within a pass, so its units then go
+    one by one, and those that cause it add nothing."""
+    for start in range(0, len(units), EVALUATION_CHUNK):
+        chunk = [
+            [piece for index in unit for piece in task.pieces(rows[index])]
+            for unit in units[start : start + EVALUATION_CHUNK]
+        ]
+        for group in unit_passes(model, chunk, numbers):
+            found = [work(group)]
+            if found[0] is None and len(group) > 1:
+                found = [work([unit]) for unit in group]
+            yield from (part for part in found if part is not None)
+
+
+def _without_dropout(model: LoraModel) -> None:
+    """A row's mask would depend on the rows before it. Checkpointing needs its layers to train."""
+    for module in model.module.modules():
+        module.training = isinstance(module, GradientCheckpointingLayer)
