@@ -32,7 +32,7 @@ from subspace_fl.model.fast.linear import FrozenWeight
 from subspace_fl.model.loading import ModelSpec
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.server import diagnostics
-from subspace_fl.training import Objective, loop, optimizer
+from subspace_fl.training import Objective, loop, stack_penalty
 
 PAPER = Objective(mu=0.05, b_pull=0.01, decay=1e-5)
 
@@ -99,7 +99,7 @@ def time_ours(work, rows, precision, options):
     )
     extras = [0.0]  # seconds in the penalty, aggregation and diagnostics
 
-    def timed_penalty(*arguments, gradient=optimizer.penalty_gradient):
+    def timed_penalty(*arguments, gradient=stack_penalty.penalty_gradient):
         started = time.perf_counter()
         result = gradient(*arguments)
         extras[0] += time.perf_counter() - started
@@ -120,7 +120,7 @@ def time_ours(work, rows, precision, options):
         extras[0] += time.perf_counter() - started
 
     train(rows[:2], Objective())
-    optimizer.penalty_gradient = timed_penalty
+    stack_penalty.penalty_gradient = timed_penalty
     if work.clients:
         times = [seconds(whole_round, options.device)]
     else:

@@ -12,6 +12,7 @@ from subspace_fl.privacy.accounting import Plan, Spent
 from subspace_fl.tasks.base import Task
 
 EVAL_EVERY = 10  # each evaluation makes all of them noisier
+LOCAL_PACE = 3  # where nodes step by themselves, the server's mean shortens their steps
 SPARE_SCORINGS = 2  # so that the last evaluation can be tried again
 PRIVATE_KEYS = ("delta", "private-steps", "sample-rate")
 PLAIN_KEYS = (
@@ -27,11 +28,13 @@ def defaults(config: Config, task: Task, width: int) -> dict[str, Any]:
     usual, keys = task.private, config.as_dict()
     rounds = config.given.get("num-server-rounds", usual.rounds)
     steps = config.privacy.private_steps
-    slower = math.sqrt(usual.rounds / max(1, rounds * steps))  # so the noise adds up to the same
+    pace = math.sqrt(usual.rounds / max(1, rounds * steps))  # so the noise adds up to the same
+    if steps > 1 or config.rules.secure_sum is False:
+        pace *= LOCAL_PACE
     automatic = {
         "sample-rate": usual.sample_rate / steps,
-        "learning-rate": slower * usual.rate / math.sqrt(width),
-        "head-learning-rate": slower * usual.head_rate,
+        "learning-rate": pace * usual.rate / math.sqrt(width),
+        "head-learning-rate": pace * usual.head_rate,
         "server-momentum": usual.momentum,
     }
     found = {key: float(f"{value:.3g}") for key, value in automatic.items() if keys[key] == "auto"}
@@ -93,7 +96,7 @@ def log_plan(
 
 def warn_if_too_few(config: Config, own: int, sites: int, classes: int, epsilon: float) -> None:
     """Only the log is told: a refusal would give the count away."""
-    needed = math.ceil(max(FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS * classes) * 4 / epsilon)
+    needed = int(round(max(FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS * classes) * 4 / epsilon, -2))
     if own * sites >= needed:
         return
     unit = "people" if config.privacy.privacy_unit_column else "rows"

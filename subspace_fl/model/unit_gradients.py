@@ -57,6 +57,13 @@ def sum_by_unit(values: Tensor, units: Sequence[Unit]) -> Tensor:
     return nn.utils.rnn.pad_sequence(list(parts), batch_first=True).sum(1)
 
 
+def weighted_sum(gradients: Tensor, weights: Tensor) -> Tensor:
+    """Over the units, without copying gradients that lie transposed in memory."""
+    if gradients.is_contiguous():
+        return torch.tensordot(weights, gradients, 1)
+    return torch.tensordot(weights, gradients.mT, 1).T
+
+
 def _by_autograd(
     model: LoraModel, trained: dict[str, nn.Parameter], unit: Unit, losses: Losses
 ) -> tuple[Adapter, Tensor]:
@@ -104,11 +111,13 @@ class _Tap:
     def _take(self, weight: Tensor, of_output: Tensor, inputs: Tensor, batch: int) -> None:
         """Both are (tokens, width). `batch` is 1 where the layer ran on the packed row."""
         sizes = self._tokens if batch == 1 else [n * len(inputs) // batch for n in self._sequences]
+        # Thin products run several times faster with the rank as their first dimension.
+        flipped = of_output.shape[1] > inputs.shape[1]
+        thin, wide = (inputs, of_output) if flipped else (of_output, inputs)
         parts, start = [], 0
         for size, equal in groupby(sizes):  # units of one length are one batched product
             shape = (len(list(equal)), size)
             tokens = slice(start, start := start + shape[0] * size)
-            left, right = (side[tokens].unflatten(0, shape) for side in (of_output, inputs))
-            parts.append(left.mT @ right)
-        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
-        self.found[self._names[id(weight)]] = whole.float()
+            parts.append(thin[tokens].unflatten(0, shape).mT @ wide[tokens].unflatten(0, shape))
+        whole = (torch.cat(parts) if len(parts) > 1 else parts[0]).float()
+        self.found[self._names[id(weight)]] = whole.mT if flipped else whole

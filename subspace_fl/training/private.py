@@ -17,7 +17,13 @@ from subspace_fl.model.adapter import Adapter, role
 from subspace_fl.model.forward import Example
 from subspace_fl.model.hardware import memory_advice
 from subspace_fl.model.lora import LoraModel
-from subspace_fl.model.unit_gradients import Unit, sum_by_unit, unit_gradients, unit_passes
+from subspace_fl.model.unit_gradients import (
+    Unit,
+    sum_by_unit,
+    unit_gradients,
+    unit_passes,
+    weighted_sum,
+)
 from subspace_fl.tasks.base import EVALUATION_CHUNK, Task
 
 T = TypeVar("T")
@@ -45,7 +51,7 @@ def bounded_gradient(
     condition = task.conditioner(model)
     _without_dropout(model)
 
-    def weighted_sum(group: Sequence[Unit]) -> Adapter | None:
+    def bounded(group: Sequence[Unit]) -> Adapter | None:
         gradients, losses = unit_gradients(model, group, lambda *of: task.score(*of).losses)
         gradients |= {name: condition(gradients[name]) for name in head}
         pull = LENGTH * (losses / FITTED_LOSS).clamp(0, 1)
@@ -53,16 +59,16 @@ def bounded_gradient(
         for names, share in ((head, head_share), (factors, 1 - head_share)):
             if not names:
                 continue
-            norms = torch.stack([gradients[name].flatten(1).norm(dim=1) for name in names])
+            norms = torch.stack([gradients[name].norm(dim=(1, 2)) for name in names])
             lengths = norms.norm(dim=0)
             if not (lengths + pull).isfinite().all():
                 return None
             weights = pull * share**0.5 / lengths.clamp(min=SHORTEST)
-            found |= {name: torch.tensordot(weights, gradients[name], 1) for name in names}
+            found |= {name: weighted_sum(gradients[name], weights) for name in names}
         return found
 
     numbers = sum(parameter.numel() for parameter in trained.values())
-    for part in _each_pass(model, task, rows, units, numbers, weighted_sum):
+    for part in _each_pass(model, task, rows, units, numbers, bounded):
         for name, tensor in part.items():
             total[name] += tensor
     return {name: tensor.cpu() for name, tensor in total.items()}

@@ -60,10 +60,10 @@ class Scores:
 class PrivateDefaults(NamedTuple):
     """How a task trains under differential privacy. docs/privacy.md has the reasons."""
 
-    rounds: int = 20
+    rounds: int = 30
     sample_rate: float = 0.2  # of the rows, in a round
-    rate: float = 0.02  # over √(the model's width)
-    head_rate: float = 0.002
+    rate: float = 0.035  # over √(the model's width)
+    head_rate: float = 0.015
     head_share: float = 0.1  # of a row's squared length
     momentum: float = 0.0
 

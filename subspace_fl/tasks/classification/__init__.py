@@ -55,7 +55,9 @@ class LabelledText(NamedTuple):
 class Classification(Task):
     has_classes = True
     head_learning_rate, server_momentum = 1e-2, 0.7  # a new classifier has far to go
-    private = PrivateDefaults(30, 0.33, 0.005, head_rate=0.06, head_share=0.9, momentum=0.7)
+    private = PrivateDefaults(
+        sample_rate=0.33, rate=0.025, head_rate=0.065, head_share=0.9, momentum=0.7
+    )
     tallies = ("correct",)
     card_note = "`labels.json` names the classes, in the order of the logits."
 

@@ -12,7 +12,7 @@ import torch
 from subspace_fl.common.errors import DataError, UserError
 from subspace_fl.model.forward import Example, Scorer
 from subspace_fl.model.hardware import memory_advice
-from subspace_fl.tasks.base import Query, Scores, Task
+from subspace_fl.tasks.base import PrivateDefaults, Query, Scores, Task
 from subspace_fl.tasks.instruction import columns
 from subspace_fl.tasks.instruction.messages import Conversation, Turn, with_system
 from subspace_fl.tasks.instruction.template import PLAIN_TEMPLATE, ChatFormat
@@ -27,6 +27,7 @@ MAX_ANSWERS = 256  # within max-length: each one's prompt is rendered and tokeni
 
 
 class Instruction(Task):
+    private = PrivateDefaults(sample_rate=0.1)  # its rows are long, and each tells much
     takes = ("text", "pair", "system")
     card_note = "Prompt it through the chat template of the tokenizer in this folder."
 
