@@ -9,6 +9,7 @@ from subspace_fl.data.federated import FederatedData
 from subspace_fl.experiment import Recipe, privacy, summary
 from subspace_fl.model.loading import adapter_sizes
 from subspace_fl.server import from_sums, steps, warm_start
+from subspace_fl.server.deployed_config import for_deployment
 from subspace_fl.server.method import Method
 from subspace_fl.tasks.base import Task
 
@@ -24,12 +25,26 @@ def preview(config: Config) -> None:
     summary.log_data(recipe, data)
     print("", *_first_row(recipe.task, data), "", sep="\n", flush=True)  # also if there is no split
     summary.log_clients(recipe, data)
-    only_sums = from_sums.is_wanted(config, simulated=True)
-    if only_sums:
+    only_sums = _log_privacy(recipe, method, data)
+    print("", *_clients(data), "", _traffic(recipe, data, method, only_sums), sep="\n")
+
+
+def preview_deployment(config: Config) -> None:
+    method, config = strategies.build(config), for_deployment(warm_start.adopt_settings(config))
+    recipe = experiment.settle(config)
+    adapter_sizes(recipe.model, recipe.lora.rank)  # checks the rank
+    log.info("%-10s %s for %s", "model", recipe.model.model, recipe.task.name)
+    _log_privacy(recipe, method, None)
+
+
+def _log_privacy(recipe: Recipe, method: Method, data: FederatedData | None) -> bool:
+    """Returns whether the server would get only sums."""
+    config = recipe.config
+    if only_sums := from_sums.is_wanted(config, simulated=data is not None):
         from_sums.check_method(method)
-    plan = privacy.make_plan(recipe.config) if config.privacy.is_on else None
-    privacy.log_plan(plan, recipe.config, data, only_sums=only_sums)
-    print("", *_clients(data), "", _traffic(recipe, data, method), sep="\n")
+    plan = privacy.make_plan(config) if config.privacy.is_on else None
+    privacy.log_plan(plan, config, data, only_sums=only_sums)
+    return only_sums
 
 
 def _first_row(task: Task, data: FederatedData) -> list[str]:
@@ -66,16 +81,17 @@ def _clients(data: FederatedData) -> list[str]:
     return lines
 
 
-def _traffic(recipe: Recipe, data: FederatedData, method: Method) -> str:
+def _traffic(recipe: Recipe, data: FederatedData, method: Method, only_sums: bool) -> str:
     rank, ranks = recipe.lora.rank, data.client_ranks()
     method.check_ranks(ranks.values(), rank)
     sizes = adapter_sizes(recipe.model, rank)
     asked = steps.sample(data.client_names, recipe.rules, recipe.seed, server_round=1)
     rank_share = sum(ranks.get(client, rank) for client in asked) / rank
 
-    def traffic(factors: str) -> str:
-        numbers = rank_share * sum(sizes[factor] for factor in factors) + len(asked) * sizes["head"]
-        return size(4 * numbers)
+    def traffic(factors: str, width: int) -> str:
+        share = len(asked) if only_sums else rank_share  # all in a sum get and send the same
+        return size(width * (share * sum(sizes[f] for f in factors) + len(asked) * sizes["head"]))
 
     uploaded = method.objective(server_round=1, layer_count=1).trained_factors
-    return f"A round of {len(asked)} clients sends {traffic('ab')} down and {traffic(uploaded)} up."
+    up = f"at most {traffic(uploaded, 8)}" if only_sums else traffic(uploaded, 4)
+    return f"A round of {len(asked)} clients sends {traffic('ab', 4)} down and {up} up."

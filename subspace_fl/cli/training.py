@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -31,19 +32,27 @@ def run(file: ConfigFile = None, assignments: Assignments = None) -> None:
         raise typer.Exit(130) from None
 
 
-def check(file: ConfigFile = None, assignments: Assignments = None) -> None:
+def check(
+    file: ConfigFile = None,
+    assignments: Assignments = None,
+    deployment: Annotated[
+        bool, typer.Option("--deployment", help="Read the config as `submit` would, without data.")
+    ] = False,
+) -> None:
     """Validate a config and its data without training.
 
     Shows a row as the model will see it, each client's size and label mix, and the bytes per round.
-    It loads the tokenizer, but no weights.
+    For a private run it shows the noise, the rounds and their ε. It loads the tokenizer, but
+    no weights.
 
     Example: subspace-fl check --set data=tickets.csv
     """
     from subspace_fl.data.sources import training_sources
 
     config = config_from(file, assignments)
-    training_sources(config.datasets)  # a missing file is reported before PyTorch is imported
-    from subspace_fl.cli.preview import preview
+    if not deployment:
+        training_sources(config.datasets)  # a missing file is reported before PyTorch is imported
+    from subspace_fl.cli.preview import preview, preview_deployment
 
     show_log()
-    preview(config)
+    (preview_deployment if deployment else preview)(config)

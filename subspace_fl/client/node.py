@@ -147,7 +147,7 @@ class Node:
                 "result",
                 run=ask.briefing.run_id,
                 folder=str(folder),
-                scores=_finite(scores),
+                scores=scores,
             )
         return reply
 

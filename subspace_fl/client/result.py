@@ -1,5 +1,6 @@
 """What a node keeps of a finished run: a run's folder of its own, for `predict` and `export`."""
 
+import math
 from pathlib import Path
 
 from subspace_fl.client.work import Client
@@ -21,6 +22,8 @@ def keep(
         RunFolder(path, format),
     )
     scores = recipe.task.metrics(sums) if sums["count"] else {}
+    # JSON has no NaN, and failing here would tell the server that some row had caused one.
+    scores = {name: value for name, value in scores.items() if math.isfinite(value)}
     path.mkdir(parents=True, exist_ok=True)
     resuming.begin(
         folder,

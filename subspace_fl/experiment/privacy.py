@@ -73,7 +73,9 @@ def log_plan(
     if idle := [key for key in unused if keys[key] != DEFAULTS[key]]:
         log.warning("%-10s %s does not use %s", "privacy", kind, listing(idle))
     if not plan:
-        if data and config.privacy.privacy_unit_column:
+        if data is None:
+            log.warning("%-10s none, which each node's operator must allow", "privacy")
+        elif config.privacy.privacy_unit_column:
             log.warning("%-10s none: without epsilon, people are only held out whole", "privacy")
         return
     shared = only_sums and plan.steps == 1
@@ -82,7 +84,7 @@ def log_plan(
     schedule = config.schedule
     log.info("%-10s ε = %.2f at δ = %g, for each %s", "privacy", plan.epsilon, plan.delta, unit)
     for line in (
-        f"{plan.trainings} rounds of {steps}; a step samples {plan.sample_rate:.1%} of the {unit}s "
+        f"{plan.trainings} rounds of {steps}; a step samples {plan.sample_rate:.1%} of them "
         "and clips each one's gradient to length 1",
         f"noise of {plan.noise:.2f} times that length, "
         + ("shared between the nodes" if shared else "added by each node"),
@@ -92,11 +94,14 @@ def log_plan(
         log.info("%10s %s", "", line)
     if data:
         warn_if_too_few(config, len(data.training.units()), 1, len(data.labels), plan.epsilon)
+    else:
+        needed = _rows_needed(len(config.reading.labels), plan.epsilon)
+        log.info("%10s a useful result needs about %s rows over all sites", "", f"{needed:,}")
 
 
 def warn_if_too_few(config: Config, own: int, sites: int, classes: int, epsilon: float) -> None:
     """Only the log is told: a refusal would give the count away."""
-    needed = int(round(max(FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS * classes) * 4 / epsilon, -2))
+    needed = _rows_needed(classes, epsilon)
     if own * sites >= needed:
         return
     unit = "people" if config.privacy.privacy_unit_column else "rows"
@@ -106,3 +111,7 @@ def warn_if_too_few(config: Config, own: int, sites: int, classes: int, epsilon:
         "%s to train on. Here there are %s%s",
         *("privacy", unit, epsilon, f"{needed:,}", f"{own:,}", others),
     )
+
+
+def _rows_needed(classes: int, epsilon: float) -> int:
+    return int(round(max(FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS * classes) * 4 / epsilon, -2))

@@ -18,6 +18,7 @@ from subspace_fl.privacy.accounting import Plan
 from subspace_fl.runs.folder import RunFolder
 
 LIBRARIES = ("flwr", "torch", "transformers", "peft")
+PLANNED = {"num-server-rounds", "eval-every"}
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
     free = set(keys_that(Policy.RESUME))
     if not (before["init-adapter"] and now["init-adapter"]):
         free.remove("init-adapter")
-    if stored.privacy.is_on:  # its noise was set for just so many
-        free -= {"num-server-rounds", "eval-every"}
+    if stored.privacy.is_on:
+        free -= PLANNED
     if inputs.data is None:  # an older deployment may have set columns, or need the masks off
         free |= {*keys_that(Policy.SIMULATED), "secure-sum"}
     changes = [
@@ -48,6 +49,8 @@ def check_unchanged(folder: RunFolder, config: Config, inputs: Inputs) -> None:
         for key in config.differs_from(stored)
         if key not in free
     ]
+    if stored.privacy.is_on and PLANNED & set(config.differs_from(stored)):
+        changes.append("a private run's noise is set for these. Go on with init-adapter instead")
     for key, digest in inputs.digests.items():
         # An older run did not record them all, and a starting adapter may be gone.
         known = key in ("data", "eval-data") or (digest and key in about["digests"])

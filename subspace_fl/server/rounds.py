@@ -163,7 +163,7 @@ class Rounds:
         if total.vector is not None and total.vector[0] != len(total.clients):  # each adds a 1
             total = Total(None, [], {"all": "the masks did not cancel"})
         values, movement = ({}, {}) if total.vector is None else layout.decode(total.vector)
-        if self.private:
+        if self.private and (request.train or total.failures):
             self.private.failed = total.failures
         if request.evaluate is not None and request.summing:
             noises = len(total.clients) * noise.share(request.summing.fewest) ** 2

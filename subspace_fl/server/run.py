@@ -8,8 +8,7 @@ from subspace_fl import experiment
 from subspace_fl.common import paths
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
-from subspace_fl.config.keys import DEPLOYED_EPSILON, Policy
-from subspace_fl.config.run_config import DEFAULTS, Config, keys_that, refuse_row_limits
+from subspace_fl.config.run_config import Config
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.experiment import privacy, summary
 from subspace_fl.model.adapter import Adapter
@@ -21,12 +20,12 @@ from subspace_fl.runs import peft_folder, resuming
 from subspace_fl.runs.checkpoint import State, read_checkpoint
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.server import from_sums, method_code, steps, warm_start
+from subspace_fl.server.deployed_config import for_deployment
 from subspace_fl.server.evaluation import Evaluation
 from subspace_fl.server.method import Method
 from subspace_fl.server.private import Account, PrivateRun
 from subspace_fl.server.recorder import Recorder
 from subspace_fl.server.rounds import Rounds
-from subspace_fl.tasks import task_class, task_with_classes
 from subspace_fl.training import loop
 from subspace_fl.transport.clients import Clients
 from subspace_fl.transport.messages import Briefing
@@ -58,7 +57,7 @@ class Run:
             if self._only_sums and count > MAX_CLIENTS:
                 raise UserError(f"secure-sum takes up to {MAX_CLIENTS} clients, not {count}.")
         else:
-            self.recipe = experiment.settle(_for_deployment(config, folder), history)
+            self.recipe = experiment.settle(for_deployment(config, folder), history)
 
         spec = self.recipe.model
         adapter_sizes(spec, config.lora.rank)  # checks the rank before the weights are loaded
@@ -200,28 +199,3 @@ def _check_ranks_hide(clients: Clients) -> None:
             f"Only {ranks.count(max(ranks))} nodes have rank {max(ranks)}, so its last directions "
             f"would be a sum over fewer than {least}. Lower rank, or let more nodes train at it."
         )
-
-
-def _for_deployment(config: Config, folder: RunFolder) -> Config:
-    """The server has no data, so the run config must say what the data would have."""
-    stored = folder.config().as_dict() if folder.started else DEFAULTS
-    for key in keys_that(Policy.SIMULATED):
-        if (value := config.as_dict()[key]) == DEFAULTS[key]:
-            continue
-        if value != stored[key] or folder.about["split"]:
-            raise UserError(
-                f"{key} is for simulations. A node's operator sets its data, columns and rank."
-            )
-        log.warning("This run began with %s=%r, which each operator now sets.", key, value)
-        config = config.replace(**{key: DEFAULTS[key]})
-    if config.rules.evaluation == "central":
-        raise UserError("A deployed server has no data, so evaluation cannot be 'central'.")
-    if config.privacy.epsilon == "auto":
-        config = config.replace(epsilon=DEPLOYED_EPSILON)
-    refuse_row_limits(config)
-    task, labels = config.basics.task, config.reading.labels
-    if task == "auto" and labels:
-        task = task_with_classes()
-    if task == "auto" or (task_class(task).has_classes and len(labels) < 2):
-        raise UserError("A deployed run needs task, and for classification also its labels.")
-    return config.replace(task=task, evaluation="federated")

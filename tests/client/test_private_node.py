@@ -191,6 +191,12 @@ def test_a_node_keeps_its_exact_scores(sites):
     assert held_out and right == pytest.approx(round(right))
 
 
+def test_an_adapter_that_overflows_on_its_rows_does_not_make_a_node_fail(sites):
+    huge = {name: torch.full_like(tensor, 1e30) for name, tensor in sites.start.items()}
+    values, gradient = add_up(sites, train=huge, evaluate=huge, last=True)
+    assert values["weight"] == 2 and all(part.abs().max() < 20 for part in gradient.values())
+
+
 def test_a_plan_that_would_keep_the_accountant_busy_is_malformed(sites):
     values = json.loads(wire.pack(wire.Ask(step="greet", briefing=sites.briefing)).values)
     for key, value in (("steps", 10**9), ("trainings", 10**9), ("noise", 1e-9), ("delta", 0)):

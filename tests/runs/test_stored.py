@@ -73,6 +73,14 @@ def test_a_stored_folder_resumes_on_its_own_held_out_rows(stored, command, versi
     assert RunFolder(folder.path).format == version
 
 
+def test_a_stored_private_run_goes_on_with_its_plan_and_its_account(stored, command):
+    folder = stored("format-4/private")  # stopped after the first of two rounds
+    keys = ["model=base", "data=all.jsonl", "device=cpu", "resume=true"]
+    command("run", "--set=output-dir=stored", *(f"--set={key}" for key in keys))
+    assert losses(folder.path)[-1] == pytest.approx(1.5032998, rel=1e-4)
+    assert losses(folder.path, "epsilon") == pytest.approx([0, 2.72, 3.99], abs=0.02)
+
+
 def test_the_rows_that_an_older_run_trained_on_are_found_again(stored, run):
     folder = stored("format-2/held-out")
     here = folder.config_path.read_text().replace("/tmp/format-2", str(Path.cwd()))

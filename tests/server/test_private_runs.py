@@ -1,6 +1,7 @@
 """Whole private runs: simulated, and with real nodes in this process."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -164,6 +165,8 @@ def test_check_shows_the_defaults_and_their_cost(settings, command):
         assert said in shown
     assert "too few rows" in shown and "does not use 'batch-size'" in shown
     assert "privacy" not in command("check", *keys)
+    deployed = command("check", "--deployment", keys[0], "-slabels=yes,no", "-ssample-rate=1")
+    assert re.search(r"ε = (3.99|4.00) at", deployed) and "about 1,000 rows" in deployed
 
 
 def people_rows(count, seed):
