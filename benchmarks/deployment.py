@@ -57,12 +57,12 @@ def time_rounds(clone):
         local = LocalFederation(scratch, services)
         local.add_sites({name: {"data": str(data)} for name in NODES}, [MODEL])
         for name in NODES:
-            local.allow_unmasked(name)
+            local.allow(name, allow_unmasked=True, epsilon="none")
             local.start_node(name, OMP_NUM_THREADS="1")
         for name, masked in (("masked", True), ("unmasked", False)):
             submit(
                 local.kit,
-                KEYS | {"secure-sum": masked, "output-dir": str(scratch / name)},
+                KEYS | {"epsilon": "none", "secure-sum": masked, "output-dir": str(scratch / name)},
                 local.env,
             )
             found[name] = seconds_a_round(scratch / name)

@@ -105,8 +105,7 @@ class Node:
         summary.log_data(client.recipe, client.data)
         if plan := ask.briefing.plan:
             log.info("%-10s the run may spend ε = %.2f. %s", "privacy", plan.epsilon, Ledger(home))
-            units, classes = len(client.data.training.units()), len(client.data.labels)
-            privacy.warn_if_too_few(config, units, len(me.roster.sites), classes, plan.epsilon)
+            privacy.warn_if_too_few(config, client.data, plan, len(me.roster.sites))
         return About(
             name=me.name,
             rank=config.lora.rank,
@@ -143,11 +142,7 @@ class Node:
             sums = client.exact_scores(request) if plan else reply.sums
             scores = result.keep(folder, client, run, request, sums, ask.briefing.format)
             record.note(
-                home.path,
-                "result",
-                run=ask.briefing.run_id,
-                folder=str(folder),
-                scores=scores,
+                home.path, "result", run=ask.briefing.run_id, folder=str(folder), scores=scores
             )
         return reply
 

@@ -38,9 +38,8 @@ class Client:
         own_rank = self.data.client_ranks().get(request.client, self.recipe.lora.rank)
         cut = with_rank(start, own_rank, scaled)
         if self.plan and self.plan.steps == 1:
-            layout = request.layout(
-                tallies, self.recipe.private_tensors(self.model, request.objective)
-            )
+            names = self.recipe.private_tensors(self.model, request.objective)
+            layout = request.layout(tallies, names)
             self.model.load(cut, self.recipe.lora.lora_alpha)
             rows = self.data.training_rows(self._partition(request))
             gradient = self._privately(request, "train").gradient(rows, layout.shapes)
@@ -96,6 +95,7 @@ class Client:
         assert self.plan is not None
         source: noise.Source = secrets.token_bytes
         if self.simulated:
+            # A round's scores are asked for with the next round's number, or alone with its own.
             name = purpose, request.round, request.client, request.train is None
             source = stream(self.recipe.seed, "noise", *name).bytes
         share = noise.share(request.summing.fewest if request.summing else 0)

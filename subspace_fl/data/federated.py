@@ -63,7 +63,7 @@ class FederatedData:
 
         eval_sources = evaluation_sources(datasets)
         self.store = store(training_sources(datasets), grouped=True)
-        self.labels = list(reading.labels) or self.store.found_labels()
+        self.labels = list(reading.labels) or ([] if sealed else self.store.found_labels())
         if task.has_classes and len(self.labels) < 2:
             raise DataError(f"The task needs two labels or more, not only {self.labels}.")
         every_row = self.store.rows(self.labels, strict=not sealed)

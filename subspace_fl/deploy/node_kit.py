@@ -19,6 +19,7 @@ from subspace_fl.common.errors import OLD_KIT, Refusal, UserError
 from subspace_fl.config.run_config import parse
 from subspace_fl.deploy import keys
 from subspace_fl.deploy.papers import Card, Invitation, read_paper, write_private_folder
+from subspace_fl.privacy.enough import warn_if_too_few
 from subspace_fl.privacy.roster import NAME_PATTERN, Roster
 from subspace_fl.transport.launcher import own_environment
 
@@ -82,7 +83,6 @@ def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> None
     from subspace_fl.data.federated import evaluation_sources
     from subspace_fl.data.reader import Reader
     from subspace_fl.data.sources import training_sources
-    from subspace_fl.experiment.privacy import warn_if_too_few
 
     config = parse(settings)
     sources = training_sources(config.datasets)
@@ -101,7 +101,7 @@ def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> None
     if policy.epsilon != "none":
         units = len(people) if reader.unit_column else rows
         units = round(units * (1 if held_out else 1 - config.datasets.eval_fraction))
-        warn_if_too_few(config, units, sites, len(labels), policy.epsilon)
+        warn_if_too_few(units, sites, len(labels), policy.epsilon, people=bool(reader.unit_column))
 
 
 def run_node(home: Home) -> None:

@@ -8,6 +8,7 @@ from subspace_fl.common.errors import UserError, listing
 from subspace_fl.config.formats import History
 from subspace_fl.config.run_config import DEFAULTS, Config
 from subspace_fl.data.federated import FederatedData
+from subspace_fl.privacy import enough
 from subspace_fl.privacy.accounting import Plan, Spent
 from subspace_fl.tasks.base import Task
 
@@ -19,8 +20,6 @@ PLAIN_KEYS = (
     *("local-epochs", "max-local-examples", "batch-size", "adam-beta1", "max-grad-norm"),
     "weighting",
 )
-# At ε = 4, with fewer rows than these over all nodes, the noise drowns what there is to learn.
-FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS = 1000, 20
 
 
 def defaults(config: Config, task: Task, width: int) -> dict[str, Any]:
@@ -84,8 +83,8 @@ def log_plan(
     schedule = config.schedule
     log.info("%-10s ε = %.2f at δ = %g, for each %s", "privacy", plan.epsilon, plan.delta, unit)
     for line in (
-        f"{plan.trainings} rounds of {steps}; a step samples {plan.sample_rate:.1%} of them "
-        "and clips each one's gradient to length 1",
+        f"{plan.trainings} rounds of {steps}; a step samples each {unit} with a chance of "
+        f"{plan.sample_rate:.1%}, and clips its gradient to length 1",
         f"noise of {plan.noise:.2f} times that length, "
         + ("shared between the nodes" if shared else "added by each node"),
         f"learning-rate {schedule.learning_rate:g}, head-learning-rate "
@@ -93,25 +92,12 @@ def log_plan(
     ):
         log.info("%10s %s", "", line)
     if data:
-        warn_if_too_few(config, len(data.training.units()), 1, len(data.labels), plan.epsilon)
+        warn_if_too_few(config, data, plan, sites=1)
     else:
-        needed = _rows_needed(len(config.reading.labels), plan.epsilon)
+        needed = enough.needed(len(config.reading.labels), plan.epsilon)
         log.info("%10s a useful result needs about %s rows over all sites", "", f"{needed:,}")
 
 
-def warn_if_too_few(config: Config, own: int, sites: int, classes: int, epsilon: float) -> None:
-    """Only the log is told: a refusal would give the count away."""
-    needed = _rows_needed(classes, epsilon)
-    if own * sites >= needed:
-        return
-    unit = "people" if config.privacy.privacy_unit_column else "rows"
-    others = f", or {own * sites:,} if all {sites} sites are this size" if sites > 1 else ""
-    log.warning(
-        "%-10s too few %s for a useful private result: at ε = %.2g, all sites together need about "
-        "%s to train on. Here there are %s%s",
-        *("privacy", unit, epsilon, f"{needed:,}", f"{own:,}", others),
-    )
-
-
-def _rows_needed(classes: int, epsilon: float) -> int:
-    return int(round(max(FEWEST_ROWS, FEWEST_ROWS_OF_A_CLASS * classes) * 4 / epsilon, -2))
+def warn_if_too_few(config: Config, data: FederatedData, plan: Plan, sites: int) -> None:
+    own, people = len(data.training.units()), bool(config.privacy.privacy_unit_column)
+    enough.warn_if_too_few(own, sites, len(data.labels), plan.epsilon, people=people)

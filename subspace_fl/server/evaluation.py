@@ -78,7 +78,7 @@ class Evaluation:
     def finish(self, replies: Mapping[int, Reply], names: Mapping[int, str]) -> None:
         """From each client's own sums, which also give scores by client."""
         if not self._owed:
-            return None
+            return
         keys = (*SCORE_SUMS, *self._task.tallies)
         least = -math.inf if self._account else 0  # noise can make a count negative
         usable, missing = {}, {}
@@ -91,9 +91,10 @@ class Evaluation:
                 usable[names[client]] = reply.sums
         total = {key: sum(sums[key] for sums in usable.values()) for key in keys}
         if self._account:  # one node's scores would be mostly noise
-            return self.finish_from_total(total, missing, len(usable))
-        each = {name: {"rows": s["rows"], **self._task.metrics(s)} for name, s in usable.items()}
-        return self.finish_from_total(total, missing, len(usable), by_client=each)
+            self.finish_from_total(total, missing, len(usable))
+        else:
+            each = {n: {"rows": s["rows"], **self._task.metrics(s)} for n, s in usable.items()}
+            self.finish_from_total(total, missing, len(usable), by_client=each)
 
     def finish_from_total(
         self, total: Mapping[str, float], missing: Mapping[str, str], noises: float, **details: Any

@@ -31,7 +31,7 @@ T = TypeVar("T")
 LENGTH = 0.999  # the rest of the bound covers float32's rounding, and that of the masked sum
 FITTED_LOSS = 0.25  # below it a unit pulls less, or rows that are learnt would outvote the others
 SHORTEST = 1e-12  # of a gradient: the squares of a shorter one would underflow
-SIGNAL_WEIGHT = 12.0
+SIGNAL_WEIGHT = 12.0  # with 1, a language model with very many rows diverges
 MOST_LOSS = 8.0  # that a unit adds to an evaluation
 
 

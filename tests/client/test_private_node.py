@@ -173,6 +173,11 @@ def test_no_row_decides_whether_a_node_answers(sites, extra, keys):
     assert isinstance(add_up(sites, briefing, train=None, last=True), tuple)
 
 
+def test_a_node_never_numbers_the_classes_by_its_own_rows(sites, caplog):
+    assert greet(sites, briefed(sites, labels="")).failure
+    assert "needs two labels or more, not only []" in caplog.text
+
+
 def test_the_operator_is_told_what_the_server_is_not(tmp_path, settings, caplog):
     sites = private_sites(tmp_path, settings)
     assert "too few rows for a useful private result" in caplog.text  # on joining
