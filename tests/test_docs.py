@@ -29,7 +29,8 @@ def test_the_reference_and_flowers_defaults_are_as_the_keys_say():
 
 def test_every_method_and_metric_is_described(run):
     assert all(f"`{name}`" in page("methods.md") for name in strategy_names())
-    runs = (run(name=str(on), evaluation="federated", secure_sum=on) for on in (False, True))
+    runs = [run(name=str(on), evaluation="federated", secure_sum=on) for on in (False, True)]
+    runs.append(run(evaluation="federated", epsilon=50, sample_rate=1))
     keys = {key for folder in runs for key in folder.metrics()[-1]} - {"round"}
     assert not [key for key in keys if f"`{key}`" not in page("runs.md")]
 

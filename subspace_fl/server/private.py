@@ -106,4 +106,8 @@ def readable_scores(
         log.warning("Too few rows are held out for scores at this epsilon.")
         return {}
     within = {name: min(max(total[name], 0), most * rows) for name, most in ranges.items()}
-    return task.metrics(within | {"count": rows}) | {"score_noise": deviation / rows}
+    scores = task.metrics(within | {"count": rows})
+    for name, most in (("loss", private.MOST_LOSS), ("accuracy", 1)):
+        if name in scores:  # a ratio of two noisy sums
+            scores[f"{name}_noise"] = math.hypot(most, scores[name]) * deviation / rows
+    return scores

@@ -16,7 +16,9 @@ from subspace_fl.server.trackers import open_trackers, require_trackers
 
 SHOWN = {
     "loss": "loss {:.4f}",
+    "loss_noise": "± {:.2f}",
     "accuracy": "accuracy {:.3f}",
+    "accuracy_noise": "± {:.3f}",
     "perplexity": "perplexity {:.2f}",
     "epsilon": "ε {:.2f}",
     "train_loss": "train loss {:.3f}",

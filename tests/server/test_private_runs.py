@@ -101,8 +101,8 @@ def test_noisy_scores_are_near_the_exact_ones_or_absent(run, written, caplog):
     keys = PRIVATE | {"eval_data": written(tiny.rows("classification", 900, seed=5))}
     exact = run(name="exact", **keys).metrics()[-1]
     noisy = run(name="noisy", evaluation="federated", **keys).metrics()[-1]
-    assert 0 < abs(noisy["accuracy"] - exact["accuracy"]) < 4 * noisy["score_noise"] < 0.05
-    assert 0 < abs(noisy["loss"] - exact["loss"]) < 4 * 8 * noisy["score_noise"]
+    for key, most in (("accuracy", 0.05), ("loss", 0.4)):
+        assert 0 < abs(noisy[key] - exact[key]) < 4 * noisy[f"{key}_noise"] < most
     few = run(name="few", evaluation="federated", max_eval_rows=2, **keys)
     assert "loss" not in few.metrics()[-1] and "Too few rows are held out" in caplog.text
     assert "differentially private" in (few.adapter_path / "README.md").read_text()
