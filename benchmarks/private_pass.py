@@ -2,7 +2,8 @@
 
     python benchmarks/private_pass.py [WORKLOAD...] [--data DIR] [--device cuda]
 
-Each side has the precision that we would choose, no dropout, and the best of three timings.
+Unless named, the precision is the one that we would choose. There is no dropout, and each figure
+is the best of three timings.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from subspace_fl.privacy import noise
 from subspace_fl.training import Objective, loop, private
 
 ROWS = {"banking77": 512, "instruction": 16}
-OPACUS_ROWS_AT_ONCE = {"banking77": (8, 16, 32), "instruction": (1, 2)}
+OPACUS_ROWS_AT_ONCE = {"banking77": (4, 8, 16), "instruction": (1, 2)}
 
 
 def our_jobs(model, task, rows):
@@ -87,6 +88,9 @@ def compare(name, work, rows, device):
     stock = hooked_stock(work, model.dtype, device)
     for size in OPACUS_ROWS_AT_ONCE[name]:
         jobs[f"Opacus, {size} rows at once"] = opacus_job(stock, rows, size)
+    if model.dtype != torch.float32:
+        usual = hooked_stock(work, torch.float32, device)
+        jobs["Opacus in float32"] = opacus_job(usual, rows, OPACUS_ROWS_AT_ONCE[name][0])
     timings = [{label: seconds(job, device) for label, job in jobs.items()} for _ in range(3)]
     best = {label: min(timing[label] for timing in timings) for label in jobs}
     print(f"{name}: {len(rows)} rows, {model.describe()}")

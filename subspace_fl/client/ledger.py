@@ -86,3 +86,4 @@ class Ledger:
             entries = self.entries()
             yield entries
             files.write_whole(self._file, ENTRIES.dump_json(entries, indent=2))
+            files.sync_folder(self._file.parent)

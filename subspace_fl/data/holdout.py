@@ -24,7 +24,7 @@ def by_hash(wanted: Datasets, store: Store, eval_store: Store | None, trained: n
     """`trained` has the hashes of rows that the starting adapter has trained on."""
     hashes, notes = store.hashes, []
     owners = _owners(store)
-    unseen = ~np.isin(hashes, trained)
+    unseen = ~np.isin(owners, owners[np.isin(hashes, trained)])
     if eval_store:
         held = np.isin(hashes, eval_store.hashes) | np.isin(owners, _owners(eval_store))
         if held.all():

@@ -122,7 +122,7 @@ def run_node(home: Home) -> None:
             policy.allow_unmasked,
             me.least,
         )
-    log.info("%-10s %s", "privacy", Ledger(home))
+    log.info("%-10s %s", "privacy", str(Ledger(home)))
     os.environ["SUBSPACE_FL_CACHE"] = str(home.path / "cache")  # where its policy bounds it
     os.environ["no_proxy"] = own_environment()["no_proxy"]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

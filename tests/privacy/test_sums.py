@@ -128,16 +128,15 @@ def test_with_mixed_ranks_a_client_moves_its_directions_and_leaves_the_rest(run,
 
 
 def test_a_client_that_diverges_holds_itself_back(run, monkeypatch):
-    plainly = Client._in_the_clear
+    plainly = Client._train
 
-    def diverging(self, request):
-        reply = plainly(self, request)
-        if (request.round, request.client) == (2, 1):
-            reply.trained.update({name: tensor + 1000 for name, tensor in reply.trained.items()})
-        return reply
+    def diverging(self, request, start):
+        trained, metrics = plainly(self, request, start)
+        shift = 1000 * ((request.round, request.client) == (2, 1))
+        return {name: tensor + shift for name, tensor in trained.items()}, metrics
 
     usual = run(name="usual", secure_sum=True).metrics()
-    monkeypatch.setattr(Client, "_in_the_clear", diverging)
+    monkeypatch.setattr(Client, "_train", diverging)
     metrics = run(secure_sum=True).metrics()
     assert [row["bounded"] for row in metrics[1:]] == [0, 1] and not usual[2]["bounded"]
     assert metrics[2]["client_drift"] < 1e3 * usual[2]["client_drift"]

@@ -132,13 +132,16 @@ def test_twenty_kills_at_random_moments_change_nothing(run, settings, tmp_path):
         return killed.config_path.stat().st_mtime_ns if killed.config_path.exists() else 0
 
     reached = []
-    for _ in range(20):
-        before = last_write()
+    for kill in range(20):
+        before, done = last_write(), killed.progress().get("round", 0)
         process = multiprocessing.get_context("fork").Process(
             target=run_in_process, args=(resuming,)
         )
         process.start()
         while process.is_alive() and last_write() == before:
+            time.sleep(0.001)
+        # A new process's first round is slow, so every other one is let past it.
+        while kill % 2 and process.is_alive() and killed.progress().get("round", 0) == done:
             time.sleep(0.001)
         time.sleep(moments.uniform(0, 4 * round_seconds))
         process.kill()

@@ -16,11 +16,12 @@ from parts import prepare
 from safetensors.torch import load_file
 from sites import Sites
 
-from subspace_fl import server_app
+from subspace_fl import experiment, server_app
 from subspace_fl.client import work
 from subspace_fl.client.home import Home
 from subspace_fl.client.ledger import Ledger
 from subspace_fl.common.errors import UserError
+from subspace_fl.config.formats import History
 from subspace_fl.report import write_report
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.server.recorder import Recorder
@@ -99,6 +100,7 @@ def test_a_stopped_simulation_resumes_exactly_but_gets_no_more_rounds(run, monke
 
 def test_noisy_scores_are_near_the_exact_ones_or_absent(run, written, caplog):
     keys = PRIVATE | {"eval_data": written(tiny.rows("classification", 900, seed=5))}
+    keys |= {"classifier": "plain", "head_learning_rate": 1e-3}  # no row's loss is cut at 8
     exact = run(name="exact", **keys).metrics()[-1]
     noisy = run(name="noisy", evaluation="federated", **keys).metrics()[-1]
     for key, most in (("accuracy", 0.05), ("loss", 0.4)):
@@ -187,6 +189,10 @@ def test_a_persons_rows_are_one_unit_on_one_side_at_one_client(settings, written
     other = written(people_rows(3, 1), "eval.jsonl")
     data = prepare(config.replace(eval_data=other, validation_fraction=0)).data
     assert len(data.training.units()) == 37
+
+    seen = History(trained_rows=data.rows.hashes[:20])  # by an adapter to start from
+    data = experiment.prepare(config, seen)[1]
+    assert not set(data.training.people) & set(data.evaluation.people)
 
 
 @pytest.fixture
