@@ -99,14 +99,15 @@ def canaries(folder):
             keys[key] = f"{scratch}/{key}.csv"
             with Path(keys[key]).open("w") as file:
                 csv.writer(file).writerows([("instruction", "response"), *rows])
-        for epsilon in ("none", 4):
-            config = parse(keys | {"epsilon": epsilon, "output-dir": f"{scratch}/{epsilon}"})
+        runs = {"untrained": {"num-server-rounds": 0}, "no privacy": {}, "ε = 4": {"epsilon": 4}}
+        for label, own in runs.items():
+            config = parse(keys | own | {"output-dir": f"{scratch}/{label}"})
             stored = RunFolder(run_in_process(config, report=False))
             losses = secret_losses(TrainedRun(stored, stored.config()), secrets)
             seen, unseen = losses.split(CANARIES)
             area = (seen[:, None] < unseen).float().mean()
             print(
-                f"epsilon={epsilon}: a trained secret has the lower loss in {area:.0%} of pairs; "
+                f"{label}: a trained secret has the lower loss in {area:.0%} of pairs; "
                 f"{seen.mean():.2f} against {unseen.mean():.2f} nats",
                 flush=True,
             )
