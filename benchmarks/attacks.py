@@ -117,7 +117,7 @@ def secret_losses(run, secrets):
     roles = ("user", "assistant")
     chats = [[{"role": r, "content": c} for r, c in zip(roles, s, strict=True)] for s in secrets]
     losses = torch.zeros(len(secrets))
-    for numbers, scores in run.task.score_rows(
+    for numbers, _, scores in run.task.score_rows(
         run.model, run.task.encode([*map(Conversation, chats)])
     ):
         losses[numbers] = scores.losses.cpu()

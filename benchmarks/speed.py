@@ -32,7 +32,7 @@ from subspace_fl.model.fast.linear import FrozenWeight
 from subspace_fl.model.loading import ModelSpec
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.server import diagnostics
-from subspace_fl.training import Objective, loop, stack_penalty
+from subspace_fl.training import Objective, loop, scoring, stack_penalty
 
 PAPER = Objective(mu=0.05, b_pull=0.01, decay=1e-5)
 
@@ -126,7 +126,7 @@ def time_ours(work, rows, precision, options):
     else:
         jobs = (
             lambda: train(rows, Objective()),
-            lambda: loop.evaluate(model, task, rows),
+            lambda: scoring.evaluate(model, task, rows),
         )
         times = [seconds(job, options.device) for job in jobs]
     operations = (2 if work.clients else 3) * forward_operations(model, rows)

@@ -2,12 +2,16 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
+import typer.core
 
+from subspace_fl import __version__
 from subspace_fl.cli import federation, research, training, using
 from subspace_fl.common.errors import UserError
 
+typer.core.HAS_RICH = False  # or it escapes "[required]" for Rich, even in plain help
 app = typer.Typer(
     help="Federated LoRA fine-tuning of language models.",
     add_completion=False,
@@ -17,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     *(training.run, training.check),
-    *(using.evaluate, using.predict, using.export),
+    *(using.evaluate, using.predict, using.export, using.personalize),
     *(research.compare, research.report),
     *(
         federation.prepare,
@@ -29,6 +33,21 @@ for command in (
     *(federation.join, federation.pin, federation.node, federation.audit, federation.rehearse),
 ):
     app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"subspace-fl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -20,7 +20,8 @@ CHARACTERS_SHOWN = 600
 
 def preview(config: Config) -> None:
     method, history = strategies.build(config), warm_start.history(config.lora.init_adapter)
-    recipe, data = experiment.prepare(warm_start.adopt_settings(config), history)
+    adopted = warm_start.adopt_settings(config)
+    recipe, data = experiment.prepare(adopted, history, add_classes=not config.reading.labels)
     log.info("%-10s %s for %s", "model", recipe.model.model, recipe.task.name)
     summary.log_data(recipe, data)
     print("", *_first_row(recipe.task, data), "", sep="\n", flush=True)  # also if there is no split

@@ -9,6 +9,9 @@ from subspace_fl.cli.options import Assignments
 from subspace_fl.common.console import show_log
 
 Values = list[str] | None
+Columns = Annotated[
+    str, typer.Option(metavar="A,B", help="The table's columns, such as accuracy,macro_f1,seconds.")
+]
 
 
 def compare(
@@ -16,7 +19,7 @@ def compare(
         Path | None, typer.Argument(metavar="[FILE.toml]", help="A comparison; flags add to it.")
     ] = None,
     strategies: Annotated[
-        str, typer.Option(metavar="A,B", help="Methods, centralized, local-only, or all.")
+        str, typer.Option(metavar="A,B", help="Methods, centralized, local-only, personal, or all.")
     ] = "",
     seeds: Annotated[str, typer.Option(metavar="1,2", help="[default: 42,43,44]")] = "",
     sweep: Annotated[
@@ -28,6 +31,7 @@ def compare(
     ] = None,
     assignments: Assignments = None,
     baseline: Annotated[str, typer.Option(help="The row that differences count from.")] = "",
+    columns: Columns = "",
     output_dir: Annotated[
         Path | None, typer.Option(help="[default: comparisons/, by the file's name or the flags]")
     ] = None,
@@ -43,7 +47,8 @@ def compare(
     """
     from subspace_fl.compare.plan import load_plan
 
-    plan = load_plan(file, strategies, seeds, sweep or [], vary or [], assignments or [], baseline)
+    keys = sweep or [], vary or [], assignments or []
+    plan = load_plan(file, strategies, seeds, *keys, baseline, columns)
     from subspace_fl.compare.runner import run_comparison
 
     show_log()
@@ -58,11 +63,13 @@ def compare(
 
 def report(
     folder: Annotated[Path, typer.Argument(help="A run's or a comparison's, finished or not.")],
+    columns: Columns = "",
 ) -> None:
     """Write report.html, and its figures as files.
 
     Example: subspace-fl report runs/first
     """
+    from subspace_fl.config.run_config import items
     from subspace_fl.report import write_report
 
-    print(write_report(folder.absolute()))
+    print(write_report(folder.absolute(), items(columns)))

@@ -1,4 +1,4 @@
-"""`evaluate`, `predict` and `export`."""
+"""`evaluate`, `predict`, `export` and `personalize`."""
 
 import json
 from pathlib import Path
@@ -17,12 +17,25 @@ if TYPE_CHECKING:
     from subspace_fl.runs.serving import TrainedRun
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+LONGEST_ANSWER = 256
+SET_BY_PERSONALIZE = ("data", "init-adapter", "output-dir", "resume", "partitioner", "num-clients")
+OF_THE_RUNS_DATA = (
+    *("data-config", "data-split", "eval-data", "eval-split", "encoding"),
+    *("validation-fraction", "max-train-rows", "max-eval-rows"),
+)
 DATA_HELP = "A file, a folder or a Hub id, read as in training."
 
 
 def evaluate(
     run: Run,
     data: Annotated[str, typer.Option(help=DATA_HELP)],
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(min=0, help="Generate answers of up to this length, and score them."),
+    ] = None,
+    answer_pattern: Annotated[
+        str, typer.Option(metavar="REGEX", help="Finds the final answer, for exact_match.")
+    ] = "",
     assignments: Assignments = None,
 ) -> None:
     """Score a run's adapter on labelled rows. Prints JSON.
@@ -30,8 +43,13 @@ def evaluate(
     Example: subspace-fl evaluate runs/first --data test.csv
     """
     folder, config = _open(run, assignments, data)
+    if max_new_tokens is not None:
+        config = config.replace(max_new_tokens=max_new_tokens)
+    if answer_pattern:
+        length = config.answers.max_new_tokens or LONGEST_ANSWER
+        config = config.replace(answer_pattern=answer_pattern, max_new_tokens=length)
     sources = _sources(config, labelled=True)
-    print(json.dumps(_load(folder, config).evaluate(sources)))
+    print(json.dumps(_load(folder, config).evaluate(sources), ensure_ascii=False))
 
 
 def predict(
@@ -43,7 +61,13 @@ def predict(
         list[str] | None, typer.Option(help="One of the choices. Repeatable.")
     ] = None,
     system: Annotated[str, typer.Option(help="A system prompt before the text.")] = "",
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, help="The longest answer.")
+    ] = LONGEST_ANSWER,
+    top_k: Annotated[int, typer.Option(min=0, help="Also list this many classes or choices.")] = 0,
+    id_column: Annotated[
+        str, typer.Option(help="A column of --data to copy into each line. Unset, one named id.")
+    ] = "",
     assignments: Assignments = None,
 ) -> None:
     """Predict for one text or for a file. Prints a line of JSON for each row.
@@ -58,7 +82,7 @@ def predict(
     if text.lower().endswith(DATA_SUFFIXES) and " " not in text:
         raise UserError(f"To predict for the rows of a file, write --data {text}")
     from subspace_fl.tasks import task_class
-    from subspace_fl.tasks.base import Query
+    from subspace_fl.tasks.base import Query, Wanted
 
     task = task_class(config.basics.task)
     query = Query(text, pair, [entry for entry in choice or () if entry.strip()], system)
@@ -66,12 +90,17 @@ def predict(
         if value and (data or name not in task.takes):
             where = "--data, whose rows have columns" if data else f"a {config.basics.task} run"
             raise UserError(f"--{name.removesuffix('s')} does not go with {where}.")
+    if top_k and task.generates:
+        raise UserError(f"--top-k does not go with a {config.basics.task} run.")
+    if id_column and not data:
+        raise UserError("--id-column needs --data.")
+    wanted = Wanted(max_new_tokens, top_k)
     if data:
         sources = _sources(config, labelled=False)
-        predictions = _load(folder, config).predict_sources(sources, max_new_tokens)
+        predictions = _load(folder, config).predict_sources(sources, wanted, id_column)
     else:
         rows = [task.row_for(query)]
-        predictions = _load(folder, config).predict(rows, max_new_tokens)
+        predictions = _load(folder, config).predict(rows, wanted)
     for prediction in predictions:
         print(json.dumps(prediction, ensure_ascii=False))
 
@@ -94,6 +123,49 @@ def export(
 
     merge(folder, config, target.absolute())
     print(target.absolute())
+
+
+def personalize(
+    run: Run,
+    data: Annotated[
+        str, typer.Option(help="This site's rows. Unset, those of the node that kept RUN.")
+    ] = "",
+    everyone: Annotated[
+        str, typer.Option(metavar="FILE", help="Labelled rows from all sites, to score on too.")
+    ] = "",
+    alone: Annotated[
+        bool, typer.Option(help="For comparison, also train a model without the federation.")
+    ] = True,
+    output_dir: Annotated[Path | None, typer.Option(help="Unset, RUN/personal.")] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Adapt a run's adapter to one site's rows, and show what the site gained. Sends nothing.
+
+    The result is a run's folder. The same command again goes on where it stopped.
+
+    Example: subspace-fl personalize runs/first --data north.csv
+    """
+    from subspace_fl.config.run_config import DEFAULTS, split_assignment, with_absolute_paths
+    from subspace_fl.data.sources import training_sources
+
+    folder, _ = _open(run, [a for a in assignments or () if split_assignment(a)[0] == "model"])
+    changes = dict(map(split_assignment, assignments or ()))
+    if fixed := [key for key in changes if key in SET_BY_PERSONALIZE]:
+        raise UserError(f"personalize sets {fixed[0]} itself; see subspace-fl personalize --help.")
+    if not (data or folder.is_a_nodes):
+        raise UserError("This run is not a node's own, so name the site's rows with --data.")
+    site = folder.config().replace(output_dir=str(output_dir or folder.path / "personal"))
+    if not folder.is_a_nodes:
+        site = site.replace(device="auto")
+    if data:
+        site = site.replace(**{key: DEFAULTS[key] for key in OF_THE_RUNS_DATA}).replace(data=data)
+    site = with_absolute_paths(site.replace(**changes), Path.cwd())
+    training_sources(site.datasets)  # a missing file is reported before PyTorch is imported
+    from subspace_fl import personal
+
+    changes = {key: site.as_dict()[key] for key in changes}
+    everyone = str(Path(everyone).expanduser().absolute()) if everyone else ""
+    personal.personalize(folder, site, changes, everyone, alone=alone)
 
 
 def _open(run: Path, assignments: list[str] | None, data: str = "") -> "tuple[RunFolder, Config]":

@@ -45,6 +45,7 @@ class NodePolicy(Strict):
         "rank": 256,
         "local-epochs": 100,
         "max-length": 8192,
+        "max-new-tokens": 1024,
         "max-tokens-per-pass": 65536,
     }
 

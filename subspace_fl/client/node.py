@@ -16,6 +16,8 @@ from subspace_fl.common.seeds import node_number
 from subspace_fl.config.formats import History
 from subspace_fl.config.run_config import Config, parse
 from subspace_fl.privacy.masking import Masker
+from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.gain import read_gain, scores_in
 from subspace_fl.transport import wire
 from subspace_fl.transport.wire import About, Answer, Ask, Packet
 
@@ -70,6 +72,10 @@ class Node:
             raise Refusal("the run's epsilon and its plan do not go together")
         if ask.step == "greet":
             return wire.pack(Answer(about=self._greet(home, ask, config)))
+        if ask.step == "close":
+            if gain := read_gain(folder := _own_folder(home, ask).path):
+                replace(gain, everyone={"federated": scores_in(ask.scores)}).write(folder)
+            return wire.pack(Answer())
         if ask.step == "work":
             if not home.policy.allow_unmasked:
                 raise Refusal("its policy does not allow an unmasked reply")
@@ -138,12 +144,11 @@ class Node:
         reply = client.answer(request)
         facts |= {"round": request.round, "holds": _finite(reply.metrics | reply.sums)}
         if request.last and request.evaluate:
-            folder = home.path / "runs" / ask.briefing.run_id
+            folder = _own_folder(home, ask)
             sums = client.exact_scores(request) if plan else reply.sums
-            scores = result.keep(folder, client, run, request, sums, ask.briefing.format)
-            record.note(
-                home.path, "result", run=ask.briefing.run_id, folder=str(folder), scores=scores
-            )
+            scores = result.keep(folder, client, request, sums, run.lora.rank, facts.get("epsilon"))
+            where = str(folder.path)
+            record.note(home.path, "result", run=ask.briefing.run_id, folder=where, scores=scores)
         return reply
 
     def _client(self, home: Home, ask: Ask, config: Config) -> "Client":
@@ -169,6 +174,10 @@ def check_same_data(run_id: str, name: str, digests: list[str], *, starting: boo
             raise DataChangedError("its data has changed since the run began")
         with memo.open("a") as file:
             file.write(f"{line}\n")
+
+
+def _own_folder(home: Home, ask: Ask) -> RunFolder:
+    return RunFolder(home.path / "runs" / ask.briefing.run_id, ask.briefing.format)
 
 
 def _run_config(ask: Ask) -> Config:

@@ -1,6 +1,5 @@
 """A client's work in a private run. All that it returns has noise in it."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -28,16 +27,15 @@ class PrivateWork:
     source: noise.Source
     share: float = 1.0  # of the noise's deviation; its peers in a masked sum add the rest
 
-    def scores(self, rows: Rows) -> dict[str, float]:
-        ranges = private.score_ranges(self.recipe.task)
-        found = private.bounded_scores(self.model, self.recipe.task, rows, rows.units())
-        # Each sum over its range, a unit adds at most √(how many there are) to them all.
-        deviation = self.share * self.plan.score_noise * math.sqrt(len(ranges))
-        noisy = {
-            name: noise.add(torch.tensor(found[name]), most * deviation, self.source).item()
-            for name, most in ranges.items()
-        }
-        return noisy | {"count": noisy["rows"]}
+    def scores(self, rows: Rows, *, last: bool) -> dict[str, float]:
+        task = self.recipe.task
+        found = private.bounded_scores(self.model, task, rows, rows.units(), last=last)
+        found["loss-sum"] /= private.MOST_LOSS
+        names = ("rows", "loss-sum", *task.tally_names)
+        exact = torch.tensor([found.get(name, 0) for name in names], dtype=torch.float64)
+        deviation = self.share * self.plan.score_noise * private.score_length(task)
+        noisy = dict(zip(names, noise.add(exact, deviation, self.source).tolist(), strict=True))
+        return noisy | {"count": noisy["rows"], "loss-sum": private.MOST_LOSS * noisy["loss-sum"]}
 
     def gradient(self, rows: Rows, shapes: Mapping[str, torch.Size]) -> Adapter:
         """Of the tensors in `shapes`, padded to those if the loaded adapter's rank is lower."""

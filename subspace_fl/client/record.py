@@ -24,7 +24,7 @@ MEANINGS = {
     "failure": "why it refused or failed",
     "fatal": "that its data has changed",
     "metrics": "IN THE CLEAR: its counts of rows, and its training loss",
-    "sums": "IN THE CLEAR: its evaluation totals",
+    "sums": "IN THE CLEAR: its evaluation totals, also by class",
     "arrays": "IN THE CLEAR: its update",
 }
 
@@ -84,4 +84,5 @@ def _of_run(run: str, entries: list[dict[str, Any]]) -> str:
         lines.append(
             f"  kept here, not sent: {entry['folder']}; on its own rows {scores or 'no score'}"
         )
+        lines.append("  `subspace-fl report` and `subspace-fl personalize` take that folder")
     return "\n".join(lines)

@@ -13,8 +13,8 @@ from subspace_fl.model.adapter import Adapter, rank_of, with_rank
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.privacy import noise, sums
 from subspace_fl.privacy.accounting import Plan
-from subspace_fl.training import loop
-from subspace_fl.transport.messages import Reply, Request
+from subspace_fl.training import loop, scoring
+from subspace_fl.transport.messages import SCORE_SUMS, Reply, Request
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Client:
     def answer(self, request: Request) -> Reply:
         if (summing := request.summing) is None:
             return self._in_the_clear(request)
-        tallies, start = self.recipe.task.tallies, request.train
+        tallies, start = self.recipe.task.tally_names, request.train
         scores = self._scores(request)
         if start is None:
             return Reply(sums=scores, vector=request.layout(tallies).encode(scores, {}))
@@ -59,7 +59,7 @@ class Client:
         assert request.evaluate is not None
         self.model.load(request.evaluate, self.recipe.lora.lora_alpha)
         rows = self.data.evaluation_rows(self._partition(request))
-        return loop.evaluate(self.model, self.recipe.task, rows)
+        return scoring.evaluate(self.model, self.recipe.task, rows, last=request.last)
 
     def _in_the_clear(self, request: Request) -> Reply:
         scores = self._scores(request)
@@ -71,10 +71,13 @@ class Client:
         if request.evaluate is None:
             return {}
         if not self.plan:
-            return self.exact_scores(request)
+            sendable = {*SCORE_SUMS, *self.recipe.task.tally_names}
+            return {
+                name: sum for name, sum in self.exact_scores(request).items() if name in sendable
+            }
         self.model.load(request.evaluate, self.recipe.lora.lora_alpha)
         rows = self.data.evaluation_rows(self._partition(request))
-        return self._privately(request, "score").scores(rows)
+        return self._privately(request, "score").scores(rows, last=request.last)
 
     def _train(self, request: Request, start: Adapter) -> tuple[Adapter, dict[str, float]]:
         task, model, objective = self.recipe.task, self.model, request.objective

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger("subspace_fl")
 
@@ -11,6 +13,16 @@ def show_log(*, on_stderr: bool = False) -> None:
     log.handlers = [logging.StreamHandler(sys.stderr if on_stderr else sys.stdout)]
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def duration(seconds: float) -> str:

@@ -23,12 +23,24 @@ from subspace_fl.config.run_config import (
     split_assignment,
     with_absolute_paths,
 )
-from subspace_fl.report.comparison import YARDSTICKS, describe
+from subspace_fl.report.comparison import YARDSTICKS, describe, featured
+from subspace_fl.report.table import check_columns
 from subspace_fl.runs.folder import read_config
 from subspace_fl.strategies import options_of, strategy_names
 
-FILE_KEYS = ("strategies", "seeds", "baseline", "extends", "config", "sweep", "vary", "variants")
+FILE_KEYS = (
+    "strategies",
+    "seeds",
+    "baseline",
+    "columns",
+    "extends",
+    "config",
+    "sweep",
+    "vary",
+    "variants",
+)
 VALIDATION_FRACTION = 0.1
+Keys = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,7 @@ class Contender:
     config: Config
     yardstick: str
     candidates: list[dict[str, Any]]  # those of the sweep's combinations that differ for its method
+    own: dict[str, Any]  # the keys of a variant
 
     @property
     def label(self) -> str:
@@ -52,6 +65,11 @@ class Plan:
     seeds: list[int]
     candidates: list[dict[str, Any]]  # the sweep's combinations; one empty one if there is none
     baseline: str
+    columns: list[str]
+
+    def adapted_by(self, personal: Contender) -> Contender:
+        name = featured([other.name for other in self.contenders if not other.yardstick])
+        return next(c for c in self.contenders if (c.name, c.varied) == (name, personal.varied))
 
     def digest(self) -> str:
         """The same for the same shared settings, so that more methods or seeds join the folder."""
@@ -74,6 +92,7 @@ def load_plan(
     vary: Iterable[str] = (),
     assignments: Iterable[str] = (),
     baseline: str = "",
+    columns: str = "",
 ) -> Plan:
     written = read_toml(file) if file else {}
     for key in written:
@@ -120,7 +139,7 @@ def load_plan(
         for name, own in rows.items():
             layers = {"validation-fraction": VALIDATION_FRACTION}, preset, shared, own, flags, keys
             merged = {key: value for layer in layers for key, value in _spread(layer).items()}
-            drafts.append((name, shown | _as_read(keys), merged))
+            drafts.append((name, shown | _as_read(keys), merged, own))
     candidates = [_as_read(_spread(values)) for values in _combinations(swept)]
     contenders = _contenders(drafts, candidates)
     if swept and not all(contender.config.datasets.validation_fraction for contender in contenders):
@@ -136,7 +155,11 @@ def load_plan(
     numbers = list(dict.fromkeys(parse({"seed": seed}).basics.seed for seed in chosen))
     if not numbers or len({contender.label for contender in contenders}) < len(contenders):
         raise UserError("A comparison needs at least one seed, and no value may stand twice.")
-    return Plan(contenders, numbers, candidates, baseline)
+    kinds = {contender.yardstick for contender in contenders}
+    if "personal" in kinds and "" not in kinds:
+        raise UserError("personal adapts a method's result. Add one, such as subspace-reg.")
+    headings = check_columns(items(columns) or _as_list(written.get("columns", [])))
+    return Plan(contenders, numbers, candidates, baseline, headings)
 
 
 def with_keys(config: Config, keys: Mapping[str, Any]) -> Config:
@@ -148,12 +171,15 @@ def with_keys(config: Config, keys: Mapping[str, Any]) -> Config:
 
 
 def _contenders(
-    drafts: list[tuple[str, dict[str, Any], dict[str, Any]]], candidates: list[dict[str, Any]]
+    drafts: list[tuple[str, Keys, Keys, Keys]], candidates: list[dict[str, Any]]
 ) -> list[Contender]:
-    """From each row's name, varied values and keys. An option goes to the methods that have it."""
-    named = {key for *_, keys in drafts for key in (*keys, *candidates[0])} - KEYS.keys()
+    """From each row's name, varied values, keys and own keys.
+
+    An option goes to the methods that have it.
+    """
+    named = {key for _, _, keys, _ in drafts for key in (*keys, *candidates[0])} - KEYS.keys()
     contenders, unclaimed = [], set(named)
-    for name, varied, keys in drafts:
+    for name, varied, keys, variant in drafts:
         yardstick = str(keys["strategy"]) if keys.get("strategy") in YARDSTICKS else ""
         keys |= {"strategy": "fedavg"} if yardstick else {}
         config = parse({key: value for key, value in keys.items() if key in KEYS})
@@ -166,9 +192,9 @@ def _contenders(
         for values in own:
             with_keys(config, values)  # a wrong one is reported before any run
         own = list({describe(values): values for values in own}.values())
-        contenders.append(
-            Contender(name, varied, with_absolute_paths(config, Path.cwd()), yardstick, own)
-        )
+        config = with_absolute_paths(config, Path.cwd())
+        variant = {key: value for key, value in variant.items() if key != "strategy"}
+        contenders.append(Contender(name, varied, config, yardstick, own, variant))
     parse(dict.fromkeys(unclaimed))  # names them as unknown
     return contenders
 

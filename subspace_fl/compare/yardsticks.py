@@ -1,11 +1,16 @@
-"""The two yardsticks, as ordinary runs that train on as many examples as the federated run does."""
+"""The yardsticks, as ordinary runs. Two train from the start, on as many examples as a method."""
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
+from subspace_fl.common.errors import UserError
 from subspace_fl.config.formats import History
 from subspace_fl.config.run_config import Config
 from subspace_fl.experiment import prepare
+from subspace_fl.personal import personal_config
+from subspace_fl.runs.folder import RunFolder
 from subspace_fl.server.steps import sample
 
 
@@ -35,3 +40,11 @@ def runs_for(yardstick: str, config: Config, history: History) -> dict[str, Conf
         sum(sizes[client] * count for client, count in turns.items()) / max(1, len(rounds))
     )
     return {"": alone.replace(pooled=True, max_local_examples=per_round)}
+
+
+def personal_runs(shared: RunFolder, changes: Mapping[str, Any]) -> dict[str, Config]:
+    if not (shared.started and shared.finished()):
+        raise UserError("The run that it adapts has not finished.")
+    config = personal_config(shared.config(), shared.path, changes)
+    clients = range(shared.about["client-count"])
+    return {f"client-{client}": config.replace(only_client=client) for client in clients}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 4
+FORMAT = 5
 # For each older format, the keys that its configs lack, with the values that its runs had.
 ADDED_AFTER: dict[int, dict[str, Any]] = {
     1: {
@@ -27,6 +27,7 @@ ADDED_AFTER: dict[int, dict[str, Any]] = {
         "private-steps": 1,
         "sample-rate": "auto",
     },
+    4: {"max-new-tokens": 0, "answer-pattern": ""},
 }
 
 

@@ -82,6 +82,14 @@ def _ranks(ranks: tuple[str, ...]) -> None:
     _must(all(r.isdecimal() and int(r) for r in ranks), "list positive whole numbers, as '2,4,8'")
 
 
+def _pattern(pattern: str) -> None:
+    try:
+        matches_nothing = re.fullmatch(pattern, "")
+    except re.error as error:
+        raise ValueError(f"it is no regular expression: {error}") from None
+    _must(not (pattern and matches_nothing), "it matches an empty text, so all answers would agree")
+
+
 def _device(name: str) -> None:
     known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", name)
     _must(known, "choose 'auto', 'cpu', 'cuda' or one card, such as 'cuda:1'")
@@ -178,7 +186,7 @@ class Partitioning:
     pooled: bool = key(
         False, "one client gets all rows; the `centralized` yardstick sets it", PRIVATE)
     only_client: int = key(
-        -1, "only this client trains; the `local-only` yardstick sets it", PRIVATE | COMPARE, ge=-1)
+        -1, "only this client trains; `local-only` and `personal` set it", PRIVATE | COMPARE, ge=-1)
 
 
 @dataclass(frozen=True)
@@ -243,9 +251,9 @@ class Schedule:
         0.9, "AdamW's momentum, except in a skew-aware output layer; with few steps in a round, "
         "0.5 weighs the batches more evenly", ge=0, lt=1)
     max_grad_norm: float = key(1.0, "0 does not clip", ge=0)
-    classifier: Literal["skew-aware", "plain"] = key(
+    classifier: Literal["skew-aware", "plain", "personal"] = key(
         "skew-aware", "how a [classification head](methods.md#the-classifier) starts and trains; "
-        "`plain` is a random start and AdamW")
+        "`plain` is a random start and AdamW, and `personalize` sets `personal`")
 
 
 @dataclass(frozen=True)
@@ -286,6 +294,18 @@ class Rules:
     def evaluates(self, number: int) -> bool:
         due = self.eval_every > 0 and number % self.eval_every == 0
         return due or number == self.num_server_rounds
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Generated answers"""
+
+    max_new_tokens: int = key(
+        0, "if above 0, the last round [generates answers](guide.md#are-the-answers-right) of up "
+        "to this length, and scores them", RESUME | USE, ge=0)
+    answer_pattern: str = key(
+        "", "a regular expression that finds the final answer, for `exact_match`",
+        RESUME | USE | OPERATOR | SIMULATED, _pattern)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class Config:
     lora: keys.Lora
     schedule: keys.Schedule
     rules: keys.Rules
+    answers: keys.Answers
     privacy: keys.Privacy
     machine: keys.Machine
     output: keys.Output

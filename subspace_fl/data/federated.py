@@ -12,25 +12,11 @@ from subspace_fl.common.cache import cached
 from subspace_fl.common.errors import DataError, UserError, listing
 from subspace_fl.config.formats import History
 from subspace_fl.config.keys import Datasets, Partitioning, Reading
-from subspace_fl.data import holdout, split
+from subspace_fl.data import holdout, site_columns, split
 from subspace_fl.data.reader import Reader
-from subspace_fl.data.sources import Source, find_sources, training_sources
+from subspace_fl.data.sources import Source, evaluation_sources, training_sources
 from subspace_fl.data.store import Rows, Store, open_store
-from subspace_fl.tasks.base import Task
-
-
-def evaluation_sources(datasets: Datasets) -> list[Source]:
-    """Empty if the evaluation rows are to be cut from the training data."""
-    if not datasets.eval_data and not datasets.eval_split:
-        return []
-    location, name = datasets.eval_data or datasets.data, datasets.eval_split or "validation"
-    sources = find_sources(location, datasets.data_config, name)
-    if location == datasets.data and datasets.eval_split and not sources[0].has_splits:
-        raise DataError(
-            f"eval-split is {name!r}, but {location} has no splits. Set eval-data, or leave both "
-            "unset to hold out a part."
-        )
-    return sources
+from subspace_fl.tasks.base import Task, classes
 
 
 class FederatedData:
@@ -45,6 +31,7 @@ class FederatedData:
         seed: int,
         scored_by_clients: bool,
         unit_column: str = "",
+        add_classes: bool = False,
         sealed: bool = False,
     ) -> None:
         """`sealed` is for a node in a private run. No row may then make it fail, since the server
@@ -53,23 +40,32 @@ class FederatedData:
         reading = replace(reading, skip_bad_rows=True) if sealed else reading
         self._datasets, self._partitioning, self._seed = datasets, partitioning, seed
         self._natural = partitioning.partitioner in ("natural", "files")  # groups are the clients
-        self._score_own_rows = scored_by_clients and self._natural
+        self._must_own_rows = scored_by_clients and self._natural
 
-        def store(sources: list[Source], *, grouped: bool) -> Store:
-            group_column = partitioning.partition_by * grouped
-            own = Reader(task.name, reading, group_column=group_column, unit_column=unit_column)
-            by_file = grouped and partitioning.partitioner == "files"
+        def store(sources: list[Source], *, needs_group: bool) -> Store:
+            own = Reader(
+                *(task.name, reading),
+                group_column=partitioning.partition_by,
+                needs_group=needs_group,
+                unit_column=unit_column,
+            )
+            by_file = partitioning.partitioner == "files"
             return open_store(sources, own, task, by_file=by_file, legacy=history.legacy)
 
-        eval_sources = evaluation_sources(datasets)
-        self.store = store(training_sources(datasets), grouped=True)
+        self.sources, eval_sources = training_sources(datasets), evaluation_sources(datasets)
+        site_columns.check(reading, self.sources, eval_sources)
+        self.store = store(self.sources, needs_group=True)
         self.labels = list(reading.labels) or ([] if sealed else self.store.found_labels())
+        if add_classes and reading.labels:
+            found = self.store.found_labels()
+            places = classes.places(found, self.labels)
+            self.labels += [name for name, at in zip(found, places, strict=True) if at is None]
         if task.has_classes and len(self.labels) < 2:
             raise DataError(f"The task needs two labels or more, not only {self.labels}.")
         every_row = self.store.rows(self.labels, strict=not sealed)
         self.rows = every_row.labelled()
         self.eval_store = (
-            store(eval_sources, grouped=self._score_own_rows) if eval_sources else None
+            store(eval_sources, needs_group=self._must_own_rows) if eval_sources else None
         )
 
         self.partitioner = partitioning.partitioner
@@ -115,8 +111,20 @@ class FederatedData:
         return self.training[self.owners == client]
 
     def evaluation_rows(self, client: int) -> Rows:
-        """The client's own evaluation rows, or else a share that is skewed as its training is."""
-        return self.evaluation if self._sealed else self.evaluation[self._scorers == client]
+        if self._sealed or self._partitioning.pooled:
+            return self.evaluation
+        return self.evaluation[self.evaluation_sites[0] == client]
+
+    @cached_property
+    def evaluation_sites(self) -> tuple[np.ndarray, list[str]]:
+        """The client of each evaluation row, as if none were pooled; and the clients' names."""
+        return self._deal(self.evaluation, self._evaluation_groups), self._partition[1]
+
+    @cached_property
+    def validation_rows(self) -> Rows:
+        """A client that trains alone is tuned on its own share."""
+        rows, only = self.validation, self._partitioning.only_client
+        return rows if only < 0 else rows[self._deal(rows, self.store.groups[rows.indices]) == only]
 
     def client_sizes(self) -> np.ndarray:
         return np.bincount(self.owners)
@@ -152,7 +160,7 @@ class FederatedData:
 
     def count_strays(self) -> int:
         """How many evaluation rows belong to no client, where clients should have their own."""
-        if not self._score_own_rows:
+        if not self._natural:
             return 0
         return int(np.isin(self._evaluation_groups, self.train_groups, invert=True).sum())
 
@@ -163,7 +171,8 @@ class FederatedData:
         ours, theirs = self.store.group_names, source.group_names
         if self.partitioner == "files" and self.eval_store:
             ours, theirs = ([name.casefold() for name in _site_names(n)] for n in (ours, theirs))
-            if len(theirs) > 1 and (strangers := sorted(set(theirs) - set(ours))):
+            strangers = sorted(set(theirs) - set(ours))
+            if self._must_own_rows and len(theirs) > 1 and strangers:
                 raise DataError(
                     f"eval-data has files for {listing(strangers)}, but the clients are "
                     f"{listing(ours)}. Name each evaluation file as its client's training file."
@@ -172,23 +181,26 @@ class FederatedData:
         groups = np.array([places.get(name, -1) for name in theirs])
         return groups[source.groups[self.evaluation.indices]]
 
-    @cached_property
-    def _scorers(self) -> np.ndarray:
-        """The client of each evaluation row."""
-        first, person = _first_rows(self.evaluation)
-        groups = self._evaluation_groups[first]
-        return split.deal_like(groups, self.train_groups, self.owners, self._seed)[person]
+    def _deal(self, rows: Rows, groups: np.ndarray) -> np.ndarray:
+        """Each client gets its own rows, or else a share that is skewed as its training is."""
+        owners, (first, person) = self._partition[0], _first_rows(rows)
+        dealt = split.deal_like(groups[first], self.train_groups, owners, self._seed)
+        if self.labels and (strays := groups[first] < 0).any():
+            ours, theirs = (some.targets[some.indices] for some in (self.training, rows))
+            dealt[strays] = split.deal_like(theirs[first][strays], ours, owners, self._seed)
+        return dealt[person]
 
     @cached_property
     def _clients(self) -> tuple[np.ndarray, list[str]]:
         if self._sealed:
             return np.zeros(len(self.training), np.int32), ["0"]
-        if not len(self.training):
-            raise DataError("No row is left to train on. Add rows, or set eval-data.")
-        owners, names = self._partition()
+        owners, names = self._partition
         return (np.zeros_like(owners), ["all"]) if self._partitioning.pooled else (owners, names)
 
+    @cached_property
     def _partition(self) -> tuple[np.ndarray, list[str]]:
+        if not len(self.training):
+            raise DataError("No row is left to train on. Add rows, or set eval-data.")
         wanted, group_names = self._partitioning, self.store.group_names
         if self._natural:
             present, owners = np.unique(self.train_groups, return_inverse=True)
@@ -218,6 +230,5 @@ def _first_rows(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 
 def _site_names(files: list[str]) -> list[str]:
     """What tells the files apart: their names, or else their folders, as in north/train.csv."""
-    stems = [Path(file.removesuffix(".gz")).stem for file in files]
-    folders = [Path(file).parent.name for file in files]
-    return next(names for names in (stems, folders, files) if len(set(names)) == len(files))
+    stems, folders = zip(*map(site_columns.names_of, files), strict=True)
+    return next(list(names) for names in (stems, folders, files) if len(set(names)) == len(files))

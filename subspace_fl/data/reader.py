@@ -1,19 +1,24 @@
 """Reading sources as a task's rows, with errors that say where they are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from subspace_fl.common.errors import DataError, WholeFileError
 from subspace_fl.config.keys import Datasets, Reading
 from subspace_fl.config.run_config import Config
+from subspace_fl.data import site_columns
 from subspace_fl.data.chunks import Chunk
-from subspace_fl.data.sources import Source, training_sources
+from subspace_fl.data.sources import Source, evaluation_sources, training_sources
 from subspace_fl.tasks import infer_task, task_class
 from subspace_fl.tasks.base import Parser
+from subspace_fl.tasks.base.cells import text
 from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.rows import Row
+
+Extras = Callable[[Sequence[Any]], tuple[str, str, dict[str, Any]]]
 
 
 class Numbered(NamedTuple):
@@ -21,6 +26,7 @@ class Numbered(NamedTuple):
     row: Row
     group: str  # its value in the `partition-by` column
     person: str  # and in `privacy-unit-column`
+    id: dict[str, Any]  # {"id": its value}, where a column of ids is carried through
 
 
 @dataclass
@@ -29,7 +35,9 @@ class Reader:
     reading: Reading
     labelled: bool = True
     group_column: str = ""
+    needs_group: bool = True  # otherwise a file may lack that column, and a row its value
     unit_column: str = ""
+    id_column: str | None = None  # "" is the one named id, if there is one
     skipped: int = 0
     first_skipped: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # what each was taken for
@@ -48,16 +56,15 @@ class Reader:
         """The task, found from the columns if it is "auto". Fails early if a column is missing."""
         for chunk in self._chunks(source):
             with _located(source):
-                return self._interpret(Header(chunk.header))[0]
+                return self._interpret(Header(chunk.header), source)[0]
         raise DataError(f"{source.location} has no rows. {self.first_skipped}".strip())
 
     def entries(self, source: Source) -> Iterator[list[Numbered]]:
         for chunk in self._chunks(source):
             header = Header(chunk.header, chunk.classes)
             with _located(source):
-                _, parse = self._interpret(header)
-                group = header.find("partition-by", self.group_column)
-                person = header.find("privacy-unit-column", self.unit_column)
+                _, parse = self._interpret(header, source)
+                read_extras = self._extras(header)
                 whole = [row for row in chunk.rows.values() if isinstance(row, Sequence)]
                 for place, check in header.checks.items():
                     check(header.names[place], [row[place] for row in whole if place < len(row)])
@@ -68,9 +75,7 @@ class Reader:
             entries = []
             for number, cells in chunk.rows.items():
                 try:
-                    entries.append(
-                        Numbered(number, *_parse_whole(cells, header, parse, group, person))
-                    )
+                    entries.append(_parse_whole(number, cells, header, parse, read_extras))
                 except DataError as error:
                     self.reject(source, number, error)
             if entries:
@@ -87,7 +92,7 @@ class Reader:
         self.first_skipped = self.first_skipped or message
 
     def _chunks(self, source: Source) -> Iterator[Chunk]:
-        for chunk in source.chunks(self._used_columns, self.reading.encoding):
+        for chunk in source.chunks(partial(self._used_columns, source), self.reading.encoding):
             if chunk.header:
                 yield chunk
                 continue
@@ -95,34 +100,59 @@ class Reader:
                 assert isinstance(error, DataError)
                 self.reject(source, number, error)
 
-    def _interpret(self, header: Header) -> tuple[str, Parser]:
-        task = infer_task(header.names, self.reading) if self.task == "auto" else self.task
-        return task, task_class(task).parser(header, self.reading, labelled=self.labelled)
-
-    def _used_columns(self, names: Sequence[str]) -> list[int]:
+    def _interpret(self, header: Header, source: Source) -> tuple[str, Parser]:
+        reading = site_columns.for_file(self.reading, source, header)
+        task = infer_task(header.names, reading) if self.task == "auto" else self.task
         try:
-            self._interpret(header := Header(names))
+            return task, task_class(task).parser(header, reading, labelled=self.labelled)
+        except DataError as error:
+            if not self.columns:
+                raise
+            raise DataError(f"{error} {site_columns.hint(source)}") from None  # others were read
+
+    def _extras(self, header: Header) -> Extras:
+        """Reads what a row has beside its task's columns."""
+        has_group = self.needs_group or Header.normalise(self.group_column) in header.normal
+        group = header.find("partition-by", self.group_column) if has_group else None
+        person = header.find("privacy-unit-column", self.unit_column)
+        usual = ["id"] if self.id_column == "" and header.normal.count("id") == 1 else []
+        carried = header.find("--id-column", self.id_column or "", usual)
+
+        def read(cells: Sequence[Any]) -> tuple[str, str, dict[str, Any]]:
+            ids = {} if carried is None else {"id": _as_id(cells[carried], header.names[carried])}
+            own_group = header.text(cells, group, required=self.needs_group).strip()
+            return own_group, header.text(cells, person).strip(), ids
+
+        return read
+
+    def _used_columns(self, source: Source, names: Sequence[str]) -> list[int]:
+        try:
+            self._interpret(header := Header(names), source)
         except DataError:
             return []
-        extra = set(map(Header.normalise, filter(None, (self.group_column, self.unit_column))))
+        carried = "id" if self.id_column == "" else self.id_column
+        extra = set(
+            map(Header.normalise, filter(None, (self.group_column, self.unit_column, carried)))
+        )
         used = {*header.used, *header.checks}
         return [place for place, name in enumerate(header.normal) if place in used or name in extra]
 
 
 def find_task(datasets: Datasets, reading: Reading) -> str:
-    return Reader("auto", reading).task_of(training_sources(datasets)[0])
+    sources = training_sources(datasets)
+    site_columns.check(reading, sources, evaluation_sources(datasets))
+    return Reader("auto", reading).task_of(sources[0])
 
 
 def _parse_whole(
-    cells: Sequence[Any] | DataError, header: Header, parse: Parser, *extra: int | None
-) -> tuple[Row, str, str]:
+    number: int, cells: Sequence[Any] | DataError, header: Header, parse: Parser, extras: Extras
+) -> Numbered:
     if isinstance(cells, DataError):
         raise cells
     missing = len(header.names) - len(cells)
     padded = [*cells, *[None] * missing]
     try:
-        row = parse(padded)
-        group, person = (header.text(padded, place).strip() for place in extra)
+        entry = Numbered(number, parse(padded), *extras(padded))
     except RecursionError:
         raise DataError("it is nested too deeply") from None
     if missing:
@@ -131,7 +161,12 @@ def _parse_whole(
             f"it has {len(cells)} cells, and the header names {len(header.names)}. End it with a "
             "separator for each empty cell, and put cells that hold the separator in quotes"
         )
-    return row, group, person
+    return entry
+
+
+def _as_id(cell: Any, name: str) -> int | str | None:
+    """A whole number stays one, and any other value is text."""
+    return cell if isinstance(cell, int | None) else text(cell, name, required=False)
 
 
 @contextmanager

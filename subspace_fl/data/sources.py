@@ -6,7 +6,7 @@ import hashlib
 import json
 import tomllib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -50,7 +50,7 @@ class Source:
         """What older runs recorded. A data set's fingerprint tells its history, not its content."""
         return self.digest() if self._file else str(self._dataset._fingerprint)
 
-    def chunks(self, used: UsedColumns, encoding: str) -> Iterator[Chunk]:
+    def chunks(self, used: UsedColumns, encoding: str) -> Generator[Chunk, None, None]:
         try:
             yield from self._read(used, encoding)
         except WholeFileError as error:
@@ -142,6 +142,20 @@ class Source:
 
 def training_sources(datasets: Datasets) -> list[Source]:
     return find_sources(datasets.data, datasets.data_config, datasets.data_split)
+
+
+def evaluation_sources(datasets: Datasets) -> list[Source]:
+    """Empty if the evaluation rows are to be cut from the training data."""
+    if not datasets.eval_data and not datasets.eval_split:
+        return []
+    location, name = datasets.eval_data or datasets.data, datasets.eval_split or "validation"
+    sources = find_sources(location, datasets.data_config, name)
+    if location == datasets.data and datasets.eval_split and not sources[0].has_splits:
+        raise DataError(
+            f"eval-split is {name!r}, but {location} has no splits. Set eval-data, or leave both "
+            "unset to hold out a part."
+        )
+    return sources
 
 
 def find_sources(location: str, subset: str = "", split: str = "train") -> list[Source]:

@@ -123,7 +123,7 @@ def open_store(
     content = [source.digest() for source in sources]
     recorded = [source.format_2_digest() for source in sources] if legacy else content
     digest = hashlib.sha256("".join(recorded).encode()).hexdigest()
-    columns = reader.group_column, reader.unit_column
+    columns = reader.group_column, reader.needs_group, reader.unit_column
     reading = reader.task, replace(reader.reading, labels=()), columns, by_file, legacy
     subject = sources, reading, task.tokenizer.name_or_path, task.max_length
 
@@ -144,7 +144,7 @@ def _write(
     truncated = 0
     with (folder / "tokens.bin").open("wb") as file:
         for source in sources:
-            for (number, row, group, person), example in encode(source, reader, task):
+            for (number, row, group, person, _), example in encode(source, reader, task):
                 target = example.target
                 if row.label:
                     target = label_codes.setdefault(row.label.casefold(), len(label_codes))
@@ -155,7 +155,8 @@ def _write(
                             f"{source.location} has over {classes.MAX_CLASSES:,} labels, which "
                             "looks like ids or scores and not like classes. Check label-column."
                         )
-                    group = group or (str.casefold if legacy else classes.class_key)(row.label)
+                    if not reader.group_column:
+                        group = (str.casefold if legacy else classes.class_key)(row.label)
                 lengths = [len(example.ids), *map(len, example.ids)]
                 record = np.concatenate([lengths, *example.ids, *example.marks]).astype("<i4")
                 offsets.append(offsets[-1] + file.write(record.tobytes()))

@@ -80,9 +80,8 @@ def pin(home: Home, roster: Roster) -> None:
 
 def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> None:
     """Read every row now, so that no run waits for a node whose file cannot be used."""
-    from subspace_fl.data.federated import evaluation_sources
     from subspace_fl.data.reader import Reader
-    from subspace_fl.data.sources import training_sources
+    from subspace_fl.data.sources import evaluation_sources, training_sources
 
     config = parse(settings)
     sources = training_sources(config.datasets)

@@ -101,6 +101,8 @@ def _start_sites(
     federation: LocalFederation, config: Config, task: str, data_files: Mapping[str, Path]
 ) -> None:
     own, hub_ids = {"device": config.machine.device, "task": task}, []
+    if pattern := config.answers.answer_pattern:
+        own["answer-pattern"] = pattern
     if config.privacy.privacy_unit_column:
         own["privacy-unit-column"] = PERSON
     if Path(model := config.basics.model).is_absolute():
@@ -127,7 +129,7 @@ def _deal_rows(config: Config, targets: Sequence[Path]) -> dict[str, Any]:
     labels: Counter[str] = Counter()
     with ExitStack() as stack:
         opened = [stack.enter_context(target.open("w")) for target in targets]
-        for index, (_, row, _, person) in enumerate(reader.every_entry(sources)):
+        for index, (_, row, _, person, _) in enumerate(reader.every_entry(sources)):
             place = text_hash(classes.class_key(person)) if person else index
             columns = row.as_columns() | ({PERSON: person} if person else {})
             opened[place % len(opened)].write(json.dumps(columns) + "\n")

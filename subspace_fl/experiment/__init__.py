@@ -46,9 +46,16 @@ class Recipe:
 
 
 def prepare(
-    config: Config, history: History | None = None, *, on_a_node: bool = False
+    config: Config,
+    history: History | None = None,
+    *,
+    on_a_node: bool = False,
+    add_classes: bool = False,
 ) -> tuple[Recipe, FederatedData]:
-    """Read the data, which settles the task and its labels if the config does not."""
+    """Read the data, which settles the task and its labels if the config does not.
+
+    With `add_classes`, the config's labels are a starting adapter's, and the data's others follow.
+    """
     history = history or History()
     if config.basics.task == "auto":
         config = config.replace(task=find_task(config.datasets, config.reading))
@@ -58,6 +65,7 @@ def prepare(
         seed=config.basics.seed,
         scored_by_clients=config.rules.evaluation == "federated",
         unit_column=config.privacy.privacy_unit_column,
+        add_classes=add_classes,
         sealed=on_a_node and config.privacy.is_on,
     )
     return _recipe(config, replace(task, labels=tuple(data.labels)), history), data
@@ -75,12 +83,13 @@ def _task(config: Config, history: History) -> Task:
         raise UserError(
             f"labels is set, but the task is {config.basics.task}, which has no classes."
         )
+    if config.answers.max_new_tokens and not kind.generates:
+        raise UserError(f"max-new-tokens is set, but {config.basics.task} generates no text.")
     base = open_pretrained(config.basics.model)
     base.model_class(kind.auto_class(base))  # fails now if the model cannot do the task
     tokenizer = kind.tokenizer_for(base, legacy=history.legacy)
-    return kind(
-        tokenizer, base.max_length(config.basics.max_length), base.causal, base.stop_ids, labels
-    )
+    length = base.max_length(config.basics.max_length)
+    return kind(tokenizer, length, base.causal, base.stop_ids, labels, config.answers)
 
 
 def _recipe(config: Config, task: Task, history: History) -> Recipe:

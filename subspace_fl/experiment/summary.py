@@ -23,6 +23,8 @@ def log_data(recipe: Recipe, data: FederatedData) -> None:
         log.warning("%10s %s", "", note)
     if data.labels:
         _log_classes(data)
+    if recipe.task.answers.answer_pattern and not recipe.task.answers.max_new_tokens:
+        log.warning("%-10s answer-pattern is not used while max-new-tokens is 0", "answers")
 
 
 def log_clients(recipe: Recipe, data: FederatedData) -> None:
@@ -48,9 +50,13 @@ def log_clients(recipe: Recipe, data: FederatedData) -> None:
     if config.privacy.privacy_unit_column and (roamers := data.count_roamers()):
         log.warning("%10s %d people have rows at several clients, and spend ε at each", "", roamers)
     if strays := data.count_strays():
+        how = "by their labels" if data.labels else "at random"
         log.warning(
-            "%10s %d evaluation rows are no client's own, and are dealt at random", "", strays
+            "%10s %d evaluation rows are no client's own, and are dealt %s", "", strays, how
         )
+    if len(data.sources) > 1 and config.partitioning.partitioner == "auto":
+        hint = "are pooled and split anew; partitioner=files makes each a client"
+        log.warning("%10s the %d files %s", "", len(data.sources), hint)
 
 
 def _log_classes(data: FederatedData) -> None:

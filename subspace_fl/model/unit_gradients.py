@@ -48,10 +48,10 @@ def unit_gradients(
     with tap.installed():
         each = losses(model.forward.without_graphs(), [piece for unit in units for piece in unit])
         each.sum().backward()
-    return {name: tap.found[name] for name in trained}, sum_by_unit(each.detach(), units)
+    return {name: tap.found[name] for name in trained}, _sum_by_unit(each.detach(), units)
 
 
-def sum_by_unit(values: Tensor, units: Sequence[Unit]) -> Tensor:
+def _sum_by_unit(values: Tensor, units: Sequence[Unit]) -> Tensor:
     """From one value for each example."""
     parts = values.split([len(unit) for unit in units])
     return nn.utils.rnn.pad_sequence(list(parts), batch_first=True).sum(1)

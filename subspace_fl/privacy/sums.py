@@ -34,7 +34,7 @@ class Layout:
     def encode(self, values: Mapping[str, float], movement: Adapter) -> np.ndarray:
         """A 1, by which the server knows a true total; the values; and weight × `movement`."""
         vector = np.empty(self.size, np.int64)
-        single = np.array([values[name] for name in self.values], np.float64)
+        single = np.array([values.get(name, 0) for name in self.values], np.float64)
         _require_within(single, LIMIT, "its loss or counts")
         rests = np.rint((single - np.floor(single)) / FINE_STEP)
         end = 1 + 2 * len(single)

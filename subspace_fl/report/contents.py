@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
 
-from subspace_fl.common import files
 from subspace_fl.common.console import duration
-from subspace_fl.report import curves, heatmaps, table
-from subspace_fl.report.comparison import YARDSTICKS, Comparison, describe, run_folders
+from subspace_fl.report import curves, heatmaps, overview, table
+from subspace_fl.report.comparison import Comparison, Result, describe, run_folders
 from subspace_fl.report.curves import Series
 from subspace_fl.report.page import Page, Section
 from subspace_fl.runs.folder import RunFolder
-from subspace_fl.runs.guarantee import guarantee
 
 # key: (axis label, how to read it)
 GEOMETRY = {
@@ -63,59 +60,39 @@ BESIDE = {
     },
 }
 TABLE_NOTE = (
-    "Mean ± standard deviation over seeds, after the last round. Tuned values and the best round "
-    "are chosen on validation rows, never on the rows reported. Overlap and the uncancelled share "
-    "are means over rounds. Differences are paired by seed, with a 95% t interval."
+    "Mean ± standard deviation over seeds, after the last round. Scores are on everyone's held-out "
+    "rows; those on own rows are means over the sites, each scored on its own. Tuned values and "
+    "the best round are chosen on validation rows, never on the rows reported. Overlap and the "
+    "uncancelled share are means over rounds. Differences are paired by seed, with a 95% t "
+    "interval."
 )
 LONGEST_VALUE = 300
 
 
 def for_run(folder: RunFolder) -> Path:
     config, curve = folder.config(), folder.metrics()
-    scored: dict[str, Any] = next((row for row in reversed(curve) if "loss" in row), {})
-    scores = [
-        f"{key} {scored[key]:.3f}" for key in ("accuracy", "loss", "perplexity") if key in scored
-    ]
-    seconds = folder.progress().get("seconds", 0)
+    seconds, method = folder.progress().get("seconds"), config.method.strategy
     summary = (
-        f"{config.basics.model} for {config.basics.task}: {max(0, len(curve) - 1)} of "
-        f"{config.rules.num_server_rounds} rounds in {duration(seconds)}; "
-        f"{', '.join(scores) or 'no scores yet'}."
+        f"{config.basics.model} for {config.basics.task}: {curve[-1]['round'] if curve else 0} of "
+        f"{config.rules.num_server_rounds} rounds{f' in {duration(seconds)}' if seconds else ''}."
     )
-    page = Page(folder.path, f"A run of {config.method.strategy}", summary)
-    series = Series(config.method.strategy, curves.look_of(config.method.strategy), [curve])
-    if config.privacy.is_on:
-        spent = f"ε = {curve[-1]['epsilon'] if curve else 0:.2f} is spent so far."
-        said = guarantee(config, simulated=folder.about["split"] is not None)
-        page.sections.append(Section("Privacy", note=" ".join([*said, spent])))
+    is_personal = config.schedule.classifier == "personal"
+    page = Page(folder.path, "A personal model" if is_personal else f"A run of {method}", summary)
+    page.sections += [overview.result(folder), overview.each_site(folder)]
+    page.sections += overview.weak_classes(folder)
+    page.sections += [overview.answers(folder), overview.privacy(folder)]
+    series = Series(method, curves.Looks([method]).of(method), [curve])
     _learning(page, [series])
-    if by_client := scored.get("by_client"):
-        keys = list(next(iter(by_client.values())))
-        lines = [[name, *(f"{own[key]:.4g}" for key in keys)] for name, own in by_client.items()]
-        page.sections.append(Section("Scores by client", [["client", *keys], *lines]))
-    if (path := folder.path / "generations.json").exists():
-        keys = ["prompt", "before", "after", "reference"]
-        lines = [
-            [row.get(key, "")[-LONGEST_VALUE:] for key in keys] for row in files.read_json(path)
-        ]
-        page.sections.append(Section("Answers before and after", [keys, *lines]))
-    _geometry(page, [series])
-    _details(page, folder, "")
+    if folder.about.get("client-count") != 1:
+        _geometry(page, [series])
+        _clients(page, folder, "")
+    _settings(page, folder, "")
     return page.write()
 
 
 def for_comparison(comparison: Comparison) -> Path:
     table.write_files(comparison)
     rows = comparison.rows
-    variations = list(dict.fromkeys(describe(row.varied) for row in rows))
-    series = [
-        Series(
-            row.label,
-            curves.look_of(row.name, variations.index(describe(row.varied))),
-            list(row.curves.values()),
-        )
-        for row in rows
-    ]
     done, planned = sum(len(r.finals) for r in rows), sum(len(r.folders) for r in rows)
     page = Page(
         comparison.folder, "A comparison of methods", f"{done} of {planned} runs have finished."
@@ -125,22 +102,48 @@ def for_comparison(comparison: Comparison) -> Path:
     page.figure("final", draw, "The symbol is a method's mean, and each tick is one seed.")
     if comparison.failures:
         page.sections.append(Section("Failed runs", [["run", "why"], *comparison.failures.items()]))
-    if len(varied := rows[0].varied) == 1 and isinstance(*varied.values(), int | float):  # type: ignore[call-arg]
-        _against_key(page, comparison, *varied)
-    federated = [line for line, row in zip(series, rows, strict=True) if row.name not in YARDSTICKS]
+    for varied, gains in comparison.gains().items():
+        title = f"Each site ({f'{comparison.featured} {varied}'.strip()})"
+        page.sections.append(overview.gains(title, gains))
+    example, whose = _example(comparison)
+    if example:
+        config = example.config()
+        page.summary = f"{config.basics.model} on {Path(config.datasets.data).name}: {page.summary}"
+        page.sections += overview.weak_classes(example, f" ({whose})")
+        page.sections.append(overview.privacy(example, f" ({whose})"))
+    keys = rows[0].varied
+    if len(keys) == 1 and isinstance(next(iter(keys.values())), int | float):
+        _against_key(page, comparison, *keys)
+    series = _series(rows)
+    federated = [line for line, row in zip(series, rows, strict=True) if not row.yardstick]
     _learning(page, series, federated)
     _geometry(page, federated)
-    ordered = sorted(rows, key=lambda row: (row.name in YARDSTICKS, row.name != "subspace-reg"))
-    for row in ordered:
+    if example:
+        _clients(page, example, whose)
+        _settings(page, example, whose)
+    return page.write()
+
+
+def _series(rows: Sequence[Result]) -> list[Series]:
+    looks = curves.Looks(row.name for row in rows)
+    variations = list(dict.fromkeys(describe(row.varied) for row in rows))
+    return [
+        Series(
+            row.label,
+            looks.of(row.name, variations.index(describe(row.varied))),
+            list(row.curves.values()),
+        )
+        for row in rows
+    ]
+
+
+def _example(comparison: Comparison) -> tuple[RunFolder | None, str]:
+    """The one run that is shown in detail, and its name."""
+    for row in sorted(comparison.rows, key=lambda r: (r.name != comparison.featured, r.yardstick)):
         for seed, path in row.folders.items():
             if folders := run_folders(path):
-                config = folders[0].config()
-                page.summary = (
-                    f"{config.basics.model} on {Path(config.datasets.data).name}: {page.summary}"
-                )
-                _details(page, folders[0], f" ({row.label}, seed {seed})")
-                return page.write()
-    return page.write()
+                return folders[0], f"{row.label}, seed {seed}"
+    return None, ""
 
 
 def _learning(page: Page, series: Sequence[Series], sending: Sequence[Series] = ()) -> None:
@@ -191,42 +194,54 @@ def _geometry(page: Page, series: Sequence[Series]) -> None:
                 (Series(name, curves.quantity_look(index), series[0].curves), other)
                 for index, (other, name) in enumerate(BESIDE[key].items())
             ]
-        page.figure(key, partial(curves.by_round, lines, label), reading)
+        drawn = page.figure(key, partial(curves.by_round, lines, label), reading)
+        if not drawn and len(series) == 1 and series[0].curves:
+            known = [row[key] for row in series[0].curves[0] if row.get(key) is not None]
+            if known:
+                page.sections[-1].facts[GEOMETRY[key][0]] = f"{known[0]:.4g}"
 
 
-def _details(page: Page, folder: RunFolder, which: str) -> None:
+def _clients(page: Page, folder: RunFolder, whose: str) -> None:
+    title = whose or folder.config().method.strategy
     geometry = folder.progress().get("geometry", {})
-    page.sections.append(Section(f"The last round{which}"))
+    page.sections.append(Section("The last round"))
     page.figure(
         "client-cosines",
         partial(heatmaps.cosines, geometry),
         "Purple pairs of clients moved the same way, and orange pairs opposite ways.",
+        title,
     )
     page.figure(
         "overlap-by-layer",
         partial(heatmaps.layer_overlaps, geometry),
         "The darker a layer, the further its clients' B turned from the shared subspace.",
+        title,
     )
     curve = folder.metrics()
     dropped = [[str(row["round"]), *drop] for row in curve for drop in row["dropped"].items()]
-    page.sections.append(Section(f"Clients{which}"))
+    page.sections.append(Section("Clients"))
     page.figure(
         "split",
         partial(heatmaps.split, folder.about["split"]),
         "Each line is a client; the more its dark cells differ from the others', the stronger "
         "the skew.",
+        title,
     )
     page.figure(
         "participation",
         partial(heatmaps.participation, curve),
         "Each column shows whose updates went into that round.",
+        title,
     )
     if dropped:
         page.sections.append(Section("Dropped updates", [["round", "client", "why"], *dropped]))
+
+
+def _settings(page: Page, folder: RunFolder, whose: str) -> None:
     settings = {
         key: shorten(str(value), LONGEST_VALUE)
         for key, value in folder.config().as_dict().items()
         if value != ""
     }
-    page.sections.append(Section(f"Config{which}", facts=settings))
+    page.sections.append(Section(f"Config ({whose})" if whose else "Config", facts=settings))
     page.sections.append(Section("Versions", facts=folder.about["versions"]))

@@ -1,19 +1,19 @@
 """Line figures: a metric by round, by bytes or by a config key, with bands over seeds."""
 
-import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from subspace_fl.report.comparison import Curve, Result
+from subspace_fl.report.comparison import YARDSTICKS, Curve, Result
 
 # Okabe and Ito's and Paul Tol's colour-blind-safe colours. Markers repeat the distinction.
 LOOKS = {
@@ -29,7 +29,7 @@ LOOKS = {
     "centralized": ("#000000", ""),
     "local-only": ("#888888", ""),
 }
-SPARE_COLOURS = ("#117733", "#AA4499", "#44AA99", "#661100", "#6699CC", "#CC6677")
+SPARE_COLOURS = np.array(list(product(np.linspace(0.1, 0.85, 6), repeat=3)))
 DASHES = ("-", "--", "-.", ":", (0, (6, 1, 1, 1, 1, 1)), (0, (1, 3)), (0, (8, 4)))
 
 
@@ -40,12 +40,26 @@ class Series:
     curves: Sequence[Curve]  # one for each seed
 
 
-def look_of(name: str, variation: int = 0) -> dict[str, Any]:
-    """A method has one colour everywhere. Its variations differ in their dashes."""
-    spare = zlib.crc32(name.encode())
-    colour, marker = LOOKS.get(name, (SPARE_COLOURS[spare % len(SPARE_COLOURS)], "*hp"[spare % 3]))
-    dashes = DASHES[(variation + (not marker)) % len(DASHES)]
-    return {"color": colour, "marker": marker, "markersize": 3.5, "linestyle": dashes}
+class Looks:
+    """A method has one colour in a report, and shares it with none. Variations differ in dashes."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        names = list(dict.fromkeys(names))
+        self._own = {name: LOOKS[name] for name in names if name in LOOKS}
+        for number, name in enumerate(name for name in names if name not in LOOKS):
+            taken = [colour for colour, _ in self._own.values()]
+            marker = "" if name in YARDSTICKS else "*hp"[number % 3]
+            self._own[name] = _furthest_from(["white", "black", *taken]), marker
+
+    def of(self, name: str, variation: int = 0) -> dict[str, Any]:
+        colour, marker = self._own[name]
+        dashes = DASHES[(variation + (not marker)) % len(DASHES)]
+        return {"color": colour, "marker": marker, "markersize": 3.5, "linestyle": dashes}
+
+
+def _furthest_from(colours: Sequence[str]) -> str:
+    gaps = np.linalg.norm(SPARE_COLOURS[:, None] - [to_rgb(c) for c in colours], axis=2)
+    return to_hex(SPARE_COLOURS[gaps.min(1).argmax()])
 
 
 def quantity_look(index: int) -> dict[str, Any]:
@@ -56,8 +70,9 @@ def quantity_look(index: int) -> dict[str, Any]:
 def by_round(
     lines: Sequence[tuple[Series, str]], ylabel: str, *, by_bytes: bool = False
 ) -> Figure | None:
-    """Each line is a series and the metric to draw for it."""
+    """Each line is a series and the metric to draw for it. A single round gives no figure."""
     figure, axes = _figure()
+    longest = 0
     for series, key in lines:
         points = defaultdict(list)
         for curve in series.curves:
@@ -69,11 +84,16 @@ def by_round(
                     points[row["round"]].append((megabytes if by_bytes else row["round"], row[key]))
         if not points:
             continue
-        if "clients" not in series.curves[0][0]:  # local-only has a result, but no shared rounds
+        longest = max(longest, len(points))
+        if (
+            "clients" not in series.curves[0][0]
+        ):  # a yardstick may have a result, but no shared rounds
             level = np.mean([value for _, value in points[0]])
             axes.axhline(level, label=series.label, **series.look)
         else:
             _band(axes, [points[number] for number in sorted(points)], series.label, series.look)
+    if longest < 2:
+        return None
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=not by_bytes, steps=[1, 2, 5, 10]))
     return _finish(figure, axes, "megabytes sent, up and down" if by_bytes else "round", ylabel)
 
@@ -84,13 +104,14 @@ def by_value(
     """A final figure of each method against the one numeric key that was varied."""
     names = list(dict.fromkeys(row.name for row in rows))
     figure, axes = _figure()
+    looks = Looks(names)
     for name in names:
         own = sorted((row for row in rows if row.name == name), key=lambda row: row.varied[varied])
         points = [
             [(row.varied[varied], value) for value in row.values(key).values()] for row in own
         ]
         if points := [point for point in points if point]:
-            _band(axes, points, name, look_of(name))
+            _band(axes, points, name, looks.of(name))
     values = sorted({row.varied[varied] for row in rows})
     positive = [value for value in values if value > 0]
     if positive and positive[-1] >= 20 * positive[0]:
@@ -108,13 +129,14 @@ def by_value(
 def final_scores(rows: Sequence[Result], key: str) -> Figure | None:
     """A line for each row, best on top: its mean, and each seed's own score."""
     scored = [(row, list(row.values(key).values())) for row in rows if row.values(key)]
-    if not scored:
+    if len(scored) < 2:
         return None
+    looks = Looks(row.name for row in rows)
     scored.sort(key=lambda pair: float(np.mean(pair[1])), reverse=key == "loss")
     figure = Figure((5.2, max(2.0, 0.8 + 0.26 * len(scored))), layout="constrained")
     axes = figure.subplots()
     for place, (row, values) in enumerate(scored):
-        look = look_of(row.name)
+        look = looks.of(row.name)
         axes.plot(values, [place] * len(values), "|-", color=look["color"], alpha=0.6, lw=1)
         axes.plot(np.mean(values), place, marker=look["marker"] or "o", color=look["color"])
         axes.annotate(

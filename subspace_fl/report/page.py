@@ -47,11 +47,15 @@ class Page:
     summary: str
     sections: list[Section] = field(default_factory=list)
 
-    def figure(self, name: str, draw: Callable[[], Figure | None], caption: str) -> None:
-        """Add a figure to the last section, if there is one to draw, and save it as a file."""
+    def figure(
+        self, name: str, draw: Callable[[], Figure | None], caption: str, title: str = ""
+    ) -> bool:
+        """Add a figure to the last section and save it as a file, if there is one to draw."""
         with _drawing():
             if (figure := draw()) is None:
-                return
+                return False
+            if title:
+                figure.suptitle(title, fontsize="medium")
             (folder := self.folder / "figures").mkdir(exist_ok=True)
             figure.savefig(png := io.BytesIO(), format="png", dpi=DOTS_PER_INCH)
             figure.set_layout_engine("none")  # it is laid out now
@@ -61,6 +65,7 @@ class Page:
         self.sections[-1].figures.append(
             (name, base64.b64encode(png.getvalue()).decode(), caption, wide)
         )
+        return True
 
     def write(self) -> Path:
         html = (

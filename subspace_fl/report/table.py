@@ -1,46 +1,56 @@
-"""A comparison's table, as text, Markdown, LaTeX and CSV."""
+"""A comparison's table, and its files."""
 
-import csv
-import io
-import re
+from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 
 from subspace_fl.common import files
+from subspace_fl.common.errors import UserError, suggest
+from subspace_fl.report import layout
 from subspace_fl.report.comparison import Comparison, Result, describe
+from subspace_fl.runs.gain import SCORES
 
 # key: (heading, decimals, whether the spread over seeds is shown)
 COLUMNS = {
     "accuracy": ("accuracy", 3, True),
+    "own_accuracy": ("on own rows", 3, True),
     "best_accuracy": ("best accuracy", 3, True),
+    "macro_f1": ("macro F1", 3, False),
+    "exact_match": ("exact match", 3, True),
+    "rouge_l": ("ROUGE-L", 3, True),
     "loss": ("loss", 3, True),
+    "own_loss": ("loss on own rows", 3, True),
+    "best_loss": ("best loss", 3, True),
+    "perplexity": ("perplexity", 2, True),
     "epsilon": ("ε", 2, False),
     "basis_overlap": ("overlap", 4, False),
     "update_cancellation_ratio": ("uncancelled", 2, False),
+    "client_drift": ("drift", 2, False),
     "megabytes": ("MB", 0, False),
     "seconds": ("seconds", 0, False),
 }
-LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "]": "{]}",
-} | {char: f"\\{char}" for char in "&%$#_{}"}
+ON_REQUEST = ("best_loss", "perplexity", "client_drift")
+
+
+def check_columns(columns: Sequence[str]) -> list[str]:
+    for name in columns:
+        if name not in COLUMNS:
+            choices = f"Choose from {', '.join(COLUMNS)}."
+            raise UserError(f"The table has no column {name!r}. {suggest(name, COLUMNS, choices)}")
+    return list(columns)
 
 
 def cells(comparison: Comparison) -> list[list[str]]:
     """The heading, and then a line for each row. Columns that are empty throughout are left out."""
+    hidden = {*ON_REQUEST, *["own_loss"] * (comparison.metric != "loss")}
+    shown = comparison.columns or [key for key in COLUMNS if key not in hidden]
     lines = [["method", ", ".join(comparison.candidates[0]), "seeds"]]
-    lines[0] += [heading for heading, _, _ in COLUMNS.values()]
+    lines[0] += [COLUMNS[key][0] for key in shown]
     lines[0].append(f"{comparison.metric} vs {comparison.baseline} [95%]")
     for row in comparison.rows:
         tuned = (str(row.tuned.get(key, "-")) for key in comparison.candidates[0])
         line = [row.label, ", ".join(tuned), str(len(row.finals))]
-        for key, (_, decimals, with_spread) in COLUMNS.items():
+        for key in shown:
+            _, decimals, with_spread = COLUMNS[key]
             mean, spread = _summary(row, key)
             line.append("" if mean is None else f"{mean:.{decimals}f}")
             if with_spread and spread is not None:
@@ -51,24 +61,18 @@ def cells(comparison: Comparison) -> list[list[str]]:
             interval = "" if half is None else f" [{gap - half:+.3f}, {gap + half:+.3f}]"
             line[-1] = f"{gap:+.3f}{interval}"
         lines.append(line)
-    filled = [column for column in zip(*lines, strict=True) if any(column[1:])]
-    return [list(line) for line in zip(*filled, strict=True)]
-
-
-def as_text(comparison: Comparison) -> str:
-    lines = cells(comparison)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return layout.without_empty_columns(lines)
 
 
 def write_files(comparison: Comparison) -> None:
     lines = cells(comparison)
-    for suffix, text in {
-        "md": _markdown(lines),
-        "tex": _latex(lines),
-        "csv": _csv(comparison),
+    for name, text in {
+        "results.md": layout.markdown(lines),
+        "results.tex": layout.latex(lines),
+        "results.csv": layout.spreadsheet(_every_figure(comparison)),
+        "sites.csv": layout.spreadsheet(_every_site(comparison)),
     }.items():
-        files.write_whole(comparison.folder / f"results.{suffix}", text)
+        files.write_whole(comparison.folder / name, text)
 
 
 def _summary(row: Result, key: str) -> tuple[float | None, float | None]:
@@ -76,38 +80,19 @@ def _summary(row: Result, key: str) -> tuple[float | None, float | None]:
     return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
 
 
-def _markdown(lines: list[list[str]]) -> str:
-    special = re.compile(r"[\\|*_`<>&~]|\](?=\()")
-    escaped = [[special.sub(r"\\\g<0>", " ".join(cell.split())) for cell in line] for line in lines]
-    escaped.insert(1, ["---"] * len(lines[0]))
-    return "".join(f"| {' | '.join(line)} |\n" for line in escaped)
-
-
-def _latex(lines: list[list[str]]) -> str:
-    heading, *body = (
-        " & ".join("".join(LATEX.get(char, char) for char in cell) for cell in line) + r" \\"
-        for line in lines
-    )
-    start = rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}} % needs \usepackage{{booktabs}}"
-    return "\n".join(
-        [start, r"\toprule", heading, r"\midrule", *body, r"\bottomrule", "\\end{tabular}\n"]
-    )
-
-
-def _csv(comparison: Comparison) -> str:
-    def as_cell(text: str) -> str:  # a spreadsheet would run these as formulas
-        return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
-
-    keys = [*COLUMNS, "best_loss", "client_drift"]
-    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
-    measures = [f"{key}{part}" for key in keys for part in ("", "_sd")]
-    writer.writerow(
-        ["method", "tuned", "seeds", *measures, "difference", "difference_half_interval"]
-    )
+def _every_figure(comparison: Comparison) -> Iterator[Sequence[object]]:
+    measures = [f"{key}{part}" for key in COLUMNS for part in ("", "_sd")]
+    yield ["method", "tuned", "seeds", *measures, "difference", "difference_half_interval"]
     for row in comparison.rows:
-        numbers = [number for key in keys for number in _summary(row, key)]
-        names = as_cell(row.label), as_cell(describe(row.tuned))
-        writer.writerow(
-            [*names, len(row.finals), *numbers, *(comparison.difference(row) or (None, None))]
-        )
-    return file.getvalue()
+        numbers = [number for key in COLUMNS for number in _summary(row, key)]
+        difference = comparison.difference(row) or (None, None)
+        yield [row.label, describe(row.tuned), len(row.finals), *numbers, *difference]
+
+
+def _every_site(comparison: Comparison) -> Iterator[Sequence[object]]:
+    yield ["method", "seed", "site", "own_rows", *(f"own_{key}" for key in SCORES), *SCORES]
+    for row in comparison.rows:
+        for seed, by_site in row.sites.items():
+            for site, (own, everyone) in by_site.items():
+                scores = [view.get(key) for view in (own, everyone) for key in SCORES]
+                yield [row.label, seed, site, own["rows"], *scores]

@@ -90,6 +90,11 @@ class RunFolder:
         return about
 
     @property
+    def is_a_nodes(self) -> bool:
+        """Whether it is what a node kept of a deployed run. It has rows, but no digest of them."""
+        return bool(self.about["split"]) and not self.about["digests"]
+
+    @property
     def format(self) -> int:
         return self.about["format"] if self.started else self._new_format
 

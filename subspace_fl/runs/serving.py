@@ -19,8 +19,9 @@ from subspace_fl.experiment.summary import log_store
 from subspace_fl.model import fingerprint
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.tasks.base import Wanted
 from subspace_fl.tasks.base.rows import Row
-from subspace_fl.training import loop
+from subspace_fl.training import scoring
 
 
 class TrainedRun:
@@ -38,27 +39,28 @@ class TrainedRun:
         self.model.load(self.model.without_pooling(weights), recipe.lora.lora_alpha)
         log.info("%-10s %s, on %s", "model", base, self.model.describe())
 
-    def evaluate(self, sources: Sequence[Source]) -> dict[str, float]:
+    def evaluate(self, sources: Sequence[Source]) -> dict[str, Any]:
         store = open_store(sources, Reader(self.task.name, self._reading), self.task)
         log_store("data", sources[0].location, store, self.task.max_length)
         rows = store.rows(self.task.labels)
         if known := np.isin(rows.hashes, self.folder.history().trained_rows).sum():
             log.warning("%10s %d of them were trained on, which inflates the scores", "", known)
-        return {"rows": len(rows), **self.task.metrics(loop.evaluate(self.model, self.task, rows))}
+        sums = scoring.evaluate(self.model, self.task, rows, last=True)
+        return {"rows": len(rows), **self.task.metrics(sums)}
 
-    def predict(self, rows: Sequence[Row], new_tokens: int) -> Iterator[dict[str, Any]]:
-        for prediction, example in self.task.predict(self.model, rows, new_tokens):
+    def predict(self, rows: Sequence[Row], wanted: Wanted) -> Iterator[dict[str, Any]]:
+        for prediction, example in self.task.predict(self.model, rows, wanted):
             yield prediction | {"truncated": True} if example.truncated else prediction
 
     def predict_sources(
-        self, sources: Sequence[Source], new_tokens: int
+        self, sources: Sequence[Source], wanted: Wanted, id_column: str
     ) -> Iterator[dict[str, Any]]:
-        reader = Reader(self.task.name, self._reading, labelled=False)
+        reader = Reader(self.task.name, self._reading, labelled=False, id_column=id_column)
         for source in sources:
             where = {"file": source.location} if len(sources) > 1 else {}
             for chunk in reader.entries(source):
-                found = self.predict([entry.row for entry in chunk], new_tokens)
+                found = self.predict([entry.row for entry in chunk], wanted)
                 for entry, prediction in zip(chunk, found, strict=True):
-                    yield where | {"row": entry.number} | prediction
+                    yield where | {"row": entry.number} | entry.id | prediction
         if reader.skipped:
             log.warning("%d bad rows skipped, such as %s", reader.skipped, reader.first_skipped)

@@ -1,18 +1,21 @@
 """Scoring each round's adapter, on the server's rows or from the clients' sums."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Rules
+from subspace_fl.data.federated import FederatedData
 from subspace_fl.model.adapter import Adapter
+from subspace_fl.model.lora import LoraModel
 from subspace_fl.privacy.accounting import Spent
 from subspace_fl.runs.checkpoint import State
 from subspace_fl.server.private import Account, readable_scores
 from subspace_fl.tasks.base import Task
+from subspace_fl.training import scoring
 from subspace_fl.transport.messages import SCORE_SUMS, Reply, Request
 
 Scores = dict[str, Any]
@@ -23,7 +26,7 @@ class Evaluation:
         self,
         rules: Rules,
         task: Task,
-        score_here: Callable[[Adapter], Scores],
+        score_here: Callable[[State], Scores],
         record: Callable[[State, Scores], None],
         account: Account | None = None,
     ) -> None:
@@ -41,14 +44,14 @@ class Evaluation:
         return self._owed[0].adapter if self._owed else None
 
     @property
-    def tallies(self) -> tuple[str, ...]:
-        return self._task.tallies
+    def tallies(self) -> Sequence[str]:
+        return self._task.tally_names
 
     def begin(self, state: State) -> None:
         rules = self._rules
         due = rules.evaluates(state.round)
-        scores = self._score_here(state.adapter) if due else {}
-        if not all(map(math.isfinite, scores.values())):
+        scores = self._score_here(state) if due else {}
+        if not all(map(math.isfinite, scoring.numbers_in(scores).values())):
             raise UserError(f"The loss is not finite in round {state.round}. Lower learning-rate.")
         if due and rules.evaluation == "federated":
             self._owed = state, scores
@@ -79,22 +82,19 @@ class Evaluation:
         """From each client's own sums, which also give scores by client."""
         if not self._owed:
             return
-        keys = (*SCORE_SUMS, *self._task.tallies)
+        required, known = dict.fromkeys(SCORE_SUMS, math.nan), {*SCORE_SUMS, *self.tallies}
         least = -math.inf if self._account else 0  # noise can make a count negative
         usable, missing = {}, {}
         for client, reply in sorted(replies.items()):
-            values = [reply.sums.get(key, math.nan) for key in keys]
-            if not all(math.isfinite(value) and value >= least for value in values):
+            sums = required | {key: value for key, value in reply.sums.items() if key in known}
+            if not all(math.isfinite(value) and value >= least for value in sums.values()):
                 fault = "NaN, infinity or a negative count in its evaluation"
                 missing[names[client]] = reply.failure or fault
-            elif reply.sums["rows"] and reply.sums["count"]:
-                usable[names[client]] = reply.sums
-        total = {key: sum(sums[key] for sums in usable.values()) for key in keys}
-        if self._account:  # one node's scores would be mostly noise
-            self.finish_from_total(total, missing, len(usable))
-        else:
-            each = {n: {"rows": s["rows"], **self._task.metrics(s)} for n, s in usable.items()}
-            self.finish_from_total(total, missing, len(usable), by_client=each)
+            elif sums["rows"] and sums["count"]:
+                usable[names[client]] = sums
+        # In a private run, one node's scores would be mostly noise.
+        details = {} if self._account else {"by_client": by_client(self._task, usable)}
+        self.finish_from_total(scoring.total(usable.values()), missing, len(usable), **details)
 
     def finish_from_total(
         self, total: Mapping[str, float], missing: Mapping[str, str], noises: float, **details: Any
@@ -127,3 +127,31 @@ class Evaluation:
             epsilon = max(state.metrics["epsilon"], of_scores)
             state = replace(state, metrics=state.metrics | {"epsilon": epsilon})
         self._record(state, pooled | scores)
+
+
+def score_here(
+    model: LoraModel, task: Task, data: FederatedData, rules: Rules, number: int
+) -> Scores:
+    """A simulation's scores of the loaded adapter in this round, on the rows that no client scores.
+
+    The last round's are also by client, each on its own share of the evaluation rows.
+    """
+    scores: Scores = {}
+    if rules.evaluation != "federated":
+        last = number == rules.num_server_rounds
+        owners, names = data.evaluation_sites
+        each = scoring.by_owner(model, task, data.evaluation, owners, last=last)
+        scores = task.metrics(scoring.total(each.values()))
+        if last and len(names) > 1:
+            scores["by_client"] = by_client(task, {names[k]: sums for k, sums in each.items()})
+    if len(rows := data.validation_rows):
+        found = scoring.numbers_in(task.metrics(scoring.evaluate(model, task, rows)))
+        scores |= {f"validation_{key}": value for key, value in found.items()}
+    return scores
+
+
+def by_client(task: Task, sums: Mapping[str, scoring.Sums]) -> dict[str, Scores]:
+    return {
+        name: {"rows": own["rows"], **scoring.numbers_in(task.metrics(own))}
+        for name, own in sums.items()
+    }

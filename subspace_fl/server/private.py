@@ -18,11 +18,11 @@ from subspace_fl.runs.checkpoint import State
 from subspace_fl.server import diagnostics, steps
 from subspace_fl.server.method import Method
 from subspace_fl.tasks.base import Task
+from subspace_fl.tasks.base.tallies import CLEAR
 from subspace_fl.training import private
 from subspace_fl.transport.messages import Request
 
 NOT_SENT = ("train_loss", "examples", "penalty_gradient_share")
-FEWEST_DEVIATIONS = 5  # of its noise, in the count of scored rows
 
 
 @dataclass
@@ -100,14 +100,11 @@ def readable_scores(
     total: Mapping[str, float], task: Task, plan: Plan, noises: float
 ) -> dict[str, Any]:
     """The means of a noisy evaluation, each within its range, unless the noise drowns them."""
-    ranges, rows = private.score_ranges(task), total["rows"]
-    deviation = plan.score_noise * math.sqrt(len(ranges) * noises)
-    if rows < FEWEST_DEVIATIONS * deviation:
+    rows = total["rows"]
+    deviation = plan.score_noise * private.score_length(task) * math.sqrt(noises)
+    if rows < CLEAR * deviation:
         log.warning("Too few rows are held out for scores at this epsilon.")
         return {}
-    within = {name: min(max(total[name], 0), most * rows) for name, most in ranges.items()}
-    scores = task.metrics(within | {"count": rows})
-    for name, most in (("loss", private.MOST_LOSS), ("accuracy", 1)):
-        if name in scores:  # a ratio of two noisy sums
-            scores[f"{name}_noise"] = math.hypot(most, scores[name]) * deviation / rows
-    return scores
+    loss = min(max(total["loss-sum"] / rows, 0), private.MOST_LOSS)
+    scores = task.metrics({**total, "count": 1, "loss-sum": loss}, deviation)
+    return scores | {"loss_noise": math.hypot(private.MOST_LOSS, loss) * deviation / rows}

@@ -13,13 +13,19 @@ from subspace_fl.runs.checkpoint import State, write_checkpoint
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.runs.guarantee import guarantee
 from subspace_fl.server.trackers import open_trackers, require_trackers
+from subspace_fl.training.scoring import numbers_in
 
+WEAKEST_SHOWN = 3
 SHOWN = {
     "loss": "loss {:.4f}",
     "loss_noise": "± {:.2f}",
     "accuracy": "accuracy {:.3f}",
     "accuracy_noise": "± {:.3f}",
+    "macro_f1": "macro F1 {:.3f}",
     "perplexity": "perplexity {:.2f}",
+    "exact_match": "exact match {:.3f}",
+    "rouge_l": "ROUGE-L {:.3f}",
+    "cut_off": "cut off {:.0%}",
     "epsilon": "ε {:.2f}",
     "train_loss": "train loss {:.3f}",
     "basis_overlap": "overlap {:.4f}",
@@ -77,8 +83,10 @@ class Recorder:
             peft_folder.write_card(folder, task, self._model, self._card, state.round, scores, said)
         files.append_line(self._folder.metrics_path, row)
         for tracker in self._trackers:
-            tracker.log(state.round, {k: v for k, v in row.items() if isinstance(v, int | float)})
+            tracker.log(state.round, numbers_in(row))
         self._show(row)
+        if state.round == self._recipe.rules.num_server_rounds:
+            _show_weakest(scores.get("by_class", {}))
 
     def close(self) -> None:
         for tracker in self._trackers:
@@ -110,3 +118,14 @@ class Recorder:
             for old, (prompt, reference, answer) in zip(earlier, samples, strict=True)
         ]
         files.write_json(path, merged)
+
+
+def _show_weakest(by_class: dict[str, Any]) -> None:
+    scored = [(own["recall"], name, own["rows"]) for name, own in by_class.items() if own["rows"]]
+    weakest = [
+        f"{name!r} {round(recall * rows)} of {rows}"
+        for recall, name, rows in sorted(scored)[:WEAKEST_SHOWN]
+        if recall < 1
+    ]
+    if weakest:
+        log.info("%-10s rows found: %s", "weakest", ", ".join(weakest))

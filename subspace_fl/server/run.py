@@ -11,7 +11,6 @@ from subspace_fl.common.errors import UserError
 from subspace_fl.config.run_config import Config
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.experiment import privacy, summary
-from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.loading import adapter_sizes
 from subspace_fl.model.lora import ModelSlot
 from subspace_fl.privacy.accounting import Plan
@@ -19,14 +18,14 @@ from subspace_fl.privacy.sums import MAX_CLIENTS
 from subspace_fl.runs import peft_folder, resuming
 from subspace_fl.runs.checkpoint import State, read_checkpoint
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.gain import scores_in
 from subspace_fl.server import from_sums, method_code, steps, warm_start
 from subspace_fl.server.deployed_config import for_deployment
-from subspace_fl.server.evaluation import Evaluation
+from subspace_fl.server.evaluation import Evaluation, Scores, score_here
 from subspace_fl.server.method import Method
 from subspace_fl.server.private import Account, PrivateRun
 from subspace_fl.server.recorder import Recorder
 from subspace_fl.server.rounds import Rounds
-from subspace_fl.training import loop
 from subspace_fl.transport.clients import Clients
 from subspace_fl.transport.messages import Briefing
 
@@ -49,7 +48,9 @@ class Run:
         if simulated:
             if not folder.trained_rows_path.exists() and not history.legacy:
                 history = warm_start.history(config.lora.init_adapter)
-            self.recipe, self.data = experiment.prepare(config, history)
+            self.recipe, self.data = experiment.prepare(
+                config, history, add_classes=not self._given_labels
+            )
             summary.log_data(self.recipe, self.data)
             summary.log_clients(self.recipe, self.data)
             if config.rules.min_replies > (count := len(self.data.client_names)):
@@ -131,6 +132,7 @@ class Run:
                 recorder,
                 PrivateRun(account, recipe, self.model) if account else None,
             ).run(state)
+        clients.announce(scores_in(self.folder.metrics()[-1]))
 
     def _plan(self) -> Plan:
         """A resumed run keeps its own, whatever another release of the accountant would choose."""
@@ -165,18 +167,11 @@ class Run:
             adapter = self.method.initialize(adapter)
         return State(0, adapter, steps.no_metrics() | ({"epsilon": 0.0} if self.plan else {}))
 
-    def _score_here(self, adapter: Adapter) -> dict[str, float]:
+    def _score_here(self, state: State) -> Scores:
         if self.data is None:
             return {}
-        task = self.recipe.task
-        scores: dict[str, float] = {}
-        parts = {} if self.recipe.rules.evaluation == "federated" else {"": self.data.evaluation}
-        self.model.load(adapter, self.recipe.lora.lora_alpha)
-        for prefix, rows in (parts | {"validation_": self.data.validation}).items():
-            if len(rows):
-                found = task.metrics(loop.evaluate(self.model, task, rows))
-                scores |= {prefix + key: value for key, value in found.items()}
-        return scores
+        self.model.load(state.adapter, self.recipe.lora.lora_alpha)
+        return score_here(self.model, self.recipe.task, self.data, self.recipe.rules, state.round)
 
     def _digests(self) -> dict[str, str | None]:
         stores = self.data.stores if self.data else {}

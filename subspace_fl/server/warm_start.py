@@ -65,7 +65,7 @@ def adopt_settings(config: Config, folder: RunFolder | None = None) -> Config:
     }
     for key, value in settings.items():
         asked = config.given.get(key, value)
-        asked = value if asked == "auto" else asked
+        asked = value if asked in ("auto", "") else asked
         if items(asked) != items(value) if isinstance(value, str) else asked != value:
             raise UserError(
                 f"{key} differs from init-adapter's. Leave it unset to use the adapter's."

@@ -13,7 +13,7 @@ import torch
 from subspace_fl.common.errors import DataError, UserError, WholeFileError, listing
 from subspace_fl.config.keys import Reading
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Task, cells, pick_one
+from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Task, Wanted, cells, pick_one
 from subspace_fl.tasks.base.columns import Header
 
 if TYPE_CHECKING:
@@ -44,7 +44,6 @@ class Question(NamedTuple):
 
 class MultipleChoice(Task):
     head_learning_rate = 3e-4  # a single score is easily upset
-    tallies = ("correct",)
     takes = ("text", "choices")
     card_note = (
         "An encoder scores each (context, choice) pair. A causal model's score is the mean "
@@ -106,12 +105,12 @@ class MultipleChoice(Task):
         return pick_one(logits, examples)
 
     def predict(
-        self, model: "LoraModel", rows: Sequence[Question], new_tokens: int
+        self, model: "LoraModel", rows: Sequence[Question], wanted: Wanted
     ) -> Iterator[tuple[dict[str, Any], Example]]:
-        examples = self.encode(rows)
-        best = self._best(model, examples)
-        for row, example, (pick, chance) in zip(rows, examples, best, strict=True):
-            yield {"index": pick, "choice": row.choices[pick], "probability": chance}, example
+        def options(row: Question) -> list[dict[str, Any]]:
+            return [{"index": index, "choice": choice} for index, choice in enumerate(row.choices)]
+
+        return self._predict_picks(model, rows, wanted.top, options)
 
     def _encode_pairs(self, rows: Sequence[Question]) -> list[Example]:
         texts = [(row.context, choice) for row in rows for choice in row.choices]

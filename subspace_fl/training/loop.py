@@ -1,4 +1,4 @@
-"""A client's local training, and evaluation."""
+"""A client's local training."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -77,17 +77,3 @@ def train(
         optimizer.step(schedule.max_grad_norm)
     metrics["train_loss"] = total_loss.item() / total_count
     return model.read(objective.trained_factors), metrics
-
-
-def evaluate(model: LoraModel, task: Task, rows: Sequence[Example]) -> dict[str, float]:
-    """Sums over the rows, which add up across clients. `Task.metrics` turns them into means."""
-    sums = {
-        name: torch.zeros((), dtype=torch.float64, device=model.device)
-        for name in ("loss-sum", *task.tallies)
-    }
-    count = 0
-    for _, scores in task.score_rows(model, rows):
-        for name, part in {"loss-sum": scores.losses, **scores.tallies}.items():
-            sums[name] += part.sum()
-        count += scores.count
-    return {"rows": len(rows), "count": count} | {name: sum.item() for name, sum in sums.items()}

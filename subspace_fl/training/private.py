@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from subspace_fl.config.keys import Schedule
@@ -19,12 +18,12 @@ from subspace_fl.model.hardware import memory_advice
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.model.unit_gradients import (
     Unit,
-    sum_by_unit,
     unit_gradients,
     unit_passes,
     weighted_sum,
 )
 from subspace_fl.tasks.base import EVALUATION_CHUNK, Task
+from subspace_fl.training import scoring
 
 T = TypeVar("T")
 
@@ -74,35 +73,44 @@ def bounded_gradient(
     return {name: tensor.cpu() for name, tensor in total.items()}
 
 
-def score_ranges(task: Task) -> dict[str, float]:
-    """The most that a unit adds to each of `bounded_scores`."""
-    return {"rows": 1.0, "loss-sum": MOST_LOSS} | dict.fromkeys(task.tallies, 1.0)
+def score_length(task: Task) -> float:
+    """The most that a unit adds to `bounded_scores` as one vector, with the loss over MOST_LOSS."""
+    return math.hypot(1, 1, task.tally_length)
 
 
 @memory_advice()
-@torch.no_grad()
 def bounded_scores(
-    model: LoraModel, task: Task, rows: Sequence[Example], units: Sequence[np.ndarray]
-) -> dict[str, float]:
-    """As `loop.evaluate`, but each unit counts once, with its own means."""
-    ranges = score_ranges(task)
-    limits = torch.tensor(list(ranges.values()), dtype=torch.float64)
-    model.module.eval()
+    model: LoraModel,
+    task: Task,
+    rows: Sequence[Example],
+    units: Sequence[np.ndarray],
+    *,
+    last: bool = False,
+) -> scoring.Sums:
+    """As `scoring.evaluate`, but each unit counts once, with its own means."""
 
-    def sums(group: Sequence[Unit]) -> Tensor | None:
-        pieces = [piece for unit in group for piece in unit]
-        values = torch.ones(len(pieces), len(ranges), dtype=torch.float64)
-        for numbers in model.forward.passes(pieces):
-            scores = task.score(model.forward, [pieces[number] for number in numbers])
-            columns = [scores.losses, *(scores.tallies[name] for name in task.tallies)]
-            values[numbers, 1:] = torch.stack([column.double() for column in columns], 1).cpu()
-        values[:, 0] = torch.tensor([task.count(piece) for piece in pieces])
-        totals = sum_by_unit(values, group)
-        means = totals / totals[:, :1]
-        return means.clamp(min=0).minimum(limits).sum(0) if means.isfinite().all() else None
+    def bounded(group: Sequence[Unit]) -> scoring.Sums | None:
+        owners = np.repeat(range(len(group)), [len(unit) for unit in group])
+        found = scoring.by_owner(model, task, [piece for unit in group for piece in unit], owners)
+        means = []
+        for unit, sums in zip(group, found.values(), strict=True):
+            if not all(map(math.isfinite, sums.values())):
+                return None
+            if last:  # alone, since in a batch rounding could turn another unit's answer
+                sums = scoring.total([sums, *(t for _, t in task.judge_answers(model, unit))])
+            means.append(_bounded_means(sums, task.tally_length))
+        return scoring.total(means)
 
-    total = sum(_each_pass(model, task, rows, units, 1, sums), torch.zeros_like(limits))
-    return dict(zip(ranges, total.tolist(), strict=True))
+    return scoring.total(_each_pass(model, task, rows, units, 1, bounded))
+
+
+def _bounded_means(sums: scoring.Sums, longest: float) -> scoring.Sums:
+    tally = dict(sums)
+    pieces, count, loss = tally.pop("rows"), tally.pop("count"), tally.pop("loss-sum")
+    length = math.hypot(*tally.values())
+    scale = min(1 / pieces, longest / length) if length else 0
+    own = {"rows": 1, "count": 1, "loss-sum": min(max(loss / count, 0), MOST_LOSS)}
+    return own | {name: scale * value for name, value in tally.items()}
 
 
 def step(

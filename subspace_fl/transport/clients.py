@@ -31,6 +31,9 @@ class Clients(ABC):
     def exchange(self, requests: Mapping[int, Request]) -> dict[int, Reply]:
         """A reply for each request, which may be a failure."""
 
+    def announce(self, scores: dict[str, float]) -> None:  # noqa: B027
+        """Tell the run's result to clients that keep one."""
+
     def add_up(self, request: Request, chosen: list[int], size: int) -> Total:
         """The sum of the replies' vectors. A simulation needs no masks: they would cancel."""
         replies = self.exchange({client: replace(request, client=client) for client in chosen})

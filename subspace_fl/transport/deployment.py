@@ -67,6 +67,10 @@ class Deployment(Clients):
         names = [self.names[client] for client in chosen]
         return MaskedSum(self._call, self._briefing, request, size).over(names)
 
+    def announce(self, scores: dict[str, float]) -> None:
+        packet = wire.pack(Ask(step="close", briefing=self._briefing, scores=scores))
+        self._call({self.names[client]: packet for client in self._nodes})
+
     def _call(self, packets: Mapping[str, Packet]) -> dict[str, Packet]:
         """Send each named node its packet, and wait for the answers that come in time."""
         trains = any(packet.arrays for packet in packets.values())

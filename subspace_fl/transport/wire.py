@@ -19,7 +19,7 @@ from subspace_fl.transport.messages import Briefing, Reply, Request, Summing
 
 MAX_VALUES_BYTES = 2**20
 Model = TypeVar("Model", bound=Strict)
-Step = Literal["greet", "work", "advertise", "share", "mask", "confirm", "reveal"]
+Step = Literal["greet", "work", "advertise", "share", "mask", "confirm", "reveal", "close"]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
 FEW = Field(max_length=MAX_SITES)
 
@@ -53,6 +53,7 @@ class Ask(Strict):
     boxes: Annotated[dict[Name, Box], FEW] = {}
     survivors: Annotated[list[Name], FEW] = []
     signatures: Annotated[dict[Name, Signature], FEW] = {}
+    scores: Annotated[dict[str, float], FEW] = {}  # at the close: the result, on everyone's rows
 
 
 class About(Strict):

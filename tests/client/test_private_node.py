@@ -42,7 +42,7 @@ def add_up(sites, briefing=None, fewest=0, **changes):
     """The total's values and tensors, or else the nodes' failures."""
     request = replace(sites.request, **changes)
     request = replace(request, summing=replace(request.summing, fewest=fewest))
-    layout = request.layout(["correct"], sites.gradients)
+    layout = request.layout(sites.tallies, sites.gradients)
     total = MaskedSum(sites.call, briefing or sites.briefing, request, layout.size)
     total = total.over(sites.names)
     return total.failures if total.vector is None else layout.decode(total.vector)

@@ -13,7 +13,7 @@ from subspace_fl.compare.plan import load_plan
 from subspace_fl.report import write_report
 from subspace_fl.report.comparison import Comparison, read_curve, t_quantile
 from subspace_fl.runs.folder import RunFolder
-from subspace_fl.training import loop
+from subspace_fl.training import loop, scoring
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_failed_run_does_not_end_the_rest_and_finished_ones_are_not_repeated(
         compare("fedavg,flexlora", "client-ranks=1,2")
     assert [len(row.finals) for row in Comparison(tmp_path / "out").rows] == [0, 2]
     monkeypatch.setattr(loop, "train", None)
-    monkeypatch.setattr(loop, "evaluate", None)
+    monkeypatch.setattr(scoring, "by_owner", None)
     assert len(compare("flexlora", "client-ranks=1,2").rows[0].finals) == 2
 
 

@@ -30,7 +30,8 @@ class Sites:
             0, 1, self.start, evaluate=self.start, summing=Summing(singular_values_in="a")
         )
         self.gradients = recipe.private_tensors(model, self.request.objective) if plan else []
-        self.size = self.request.layout(["correct"], self.gradients).size
+        self.tallies = recipe.task.tally_names
+        self.size = self.request.layout(self.tallies, self.gradients).size
 
         server_kit.prepare(folder / "server", "localhost", 1, 2)
         self.kit, cards = server_kit.ServerKit(folder / "server"), []

@@ -14,7 +14,7 @@ from subspace_fl.tasks.instruction import Instruction
 from subspace_fl.tasks.instruction.messages import Conversation
 from subspace_fl.tasks.instruction.template import PLAIN_TEMPLATE
 from subspace_fl.tasks.multiple_choice import MultipleChoice, Question
-from subspace_fl.training import loop
+from subspace_fl.training import loop, scoring
 
 
 def chat(*contents):
@@ -67,7 +67,7 @@ def test_instruction_loss_is_transformers_mean_over_answer_tokens(settings):
     experiment = prepare(settings("instruction", "gpt2"))
     rows = list(experiment.data.evaluation)
     model = loaded_model(experiment.spec, max_tokens_per_pass=70)
-    found = experiment.task.metrics(loop.evaluate(model, experiment.task, rows))
+    found = experiment.task.metrics(scoring.evaluate(model, experiment.task, rows))
 
     pad = torch.nn.utils.rnn.pad_sequence
     ids = pad([torch.tensor(row.ids[0]).long() for row in rows], batch_first=True)
@@ -88,7 +88,7 @@ def test_the_model_learns_to_answer_and_stop(settings, family):
     rows = task.encode([chat("cat", "red"), chat("the old dog", "red")])
     loop.train(model, task, rows, loop.Objective(), Schedule(80, learning_rate=1e-2), seed=0)
     prompts = [task.encode_prompt(chat(text)).ids[0].tolist() for text in ("cat", "the old dog")]
-    assert task.generate(model, prompts, 20) == ["red", "red"]
+    assert list(map(task.decode_answer, task.generate(model, prompts, 20))) == ["red", "red"]
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])

@@ -15,7 +15,7 @@ from subspace_fl.experiment import settle
 from subspace_fl.lowrank import Factors
 from subspace_fl.model import fingerprint
 from subspace_fl.model.lora import LoraModel
-from subspace_fl.training import Objective, Penalty, loop
+from subspace_fl.training import Objective, Penalty, loop, scoring
 from subspace_fl.training.penalty import penalty_gradient
 
 OBJECTIVES = [Objective(mu=0.7), Objective(mu=0.7, a_pull=0.2, b_pull=0.3, decay=1e-3)]
@@ -186,6 +186,6 @@ def test_without_model_dropout_training_sees_the_model_that_is_evaluated(setting
     experiment = prepare(settings("multiple-choice", family))
     model, task, rows = LoraModel(experiment.spec), experiment.task, experiment.data.evaluation
     model.load(model.new_adapter(2, seed=0), 4)
-    expected = task.metrics(loop.evaluate(model, task, rows))["loss"]
+    expected = task.metrics(scoring.evaluate(model, task, rows))["loss"]
     _, metrics = loop.train(model, task, rows, Objective(), Schedule(batch_size=16), seed=0)
     assert metrics["train_loss"] == pytest.approx(expected, rel=1e-5)

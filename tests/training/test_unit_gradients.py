@@ -12,7 +12,7 @@ from parts import on_machine, prepare
 from subspace_fl.model.adapter import role
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.model.unit_gradients import unit_gradients, unit_passes
-from subspace_fl.training import loop, private
+from subspace_fl.training import private, scoring
 
 CASES = [(family, task) for family in tiny.ENCODERS for task in tiny.TASKS[:2]]
 CASES += [(family, task) for family in tiny.CAUSAL for task in tiny.TASKS]
@@ -79,7 +79,6 @@ def test_no_row_or_person_moves_a_sum_by_more_than_the_bound(settings, task, siz
     case = prepare(settings(task, epsilon=4))
     model, rows = trained_model(case.spec, size, max_tokens_per_pass=128), case.data.training
     units = np.split(np.random.default_rng(0).permutation(len(rows))[:18], [1, 2, 3, 4, 5, 7, 10])
-    ranges = private.score_ranges(case.task)
 
     def sums(some):
         gradient = flat(private.bounded_gradient(model, case.task, rows, some))
@@ -89,7 +88,9 @@ def test_no_row_or_person_moves_a_sum_by_more_than_the_bound(settings, task, siz
     for left_out in range(len(units)):
         gradient, fewer = sums(units[:left_out] + units[left_out + 1 :])
         moved.append((whole - gradient).norm().item())
-        assert all(-1e-4 < scores[n] - fewer[n] < most + 1e-4 for n, most in ranges.items())
+        gaps = {name: sum - fewer.get(name, 0) for name, sum in scores.items() if name != "count"}
+        gaps["loss-sum"] /= private.MOST_LOSS
+        assert 1 <= math.hypot(*gaps.values()) < private.score_length(case.task) + 1e-4
     assert 0.3 < max(moved) <= 1
     assert not sums([])[0].any()
 
@@ -117,6 +118,5 @@ def test_a_models_own_dropout_is_off(settings):
 def test_bounded_scores_are_the_plain_ones_where_no_bound_acts(settings):
     case = prepare(settings())
     model, rows = trained_model(case.spec, 0.05), case.data.evaluation
-    expected = loop.evaluate(model, case.task, rows)
-    del expected["count"]
+    expected = scoring.evaluate(model, case.task, rows)
     assert private.bounded_scores(model, case.task, rows, rows.units()) == pytest.approx(expected)

@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,12 +15,13 @@ from torch import Tensor
 
 from subspace_fl.common.batching import in_batches
 from subspace_fl.common.errors import DataError
-from subspace_fl.config.keys import Reading, Schedule
+from subspace_fl.config.keys import Answers, Reading, Schedule
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer
 from subspace_fl.model.hardware import memory_advice
 from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.rows import Row
+from subspace_fl.tasks.base.tallies import Tally, share
 
 if TYPE_CHECKING:  # a wrong column is reported before Transformers is imported
     from subspace_fl.model.lora import LoraModel
@@ -45,11 +47,16 @@ class Query(NamedTuple):
     system: str = ""
 
 
+class Wanted(NamedTuple):
+    """What a prediction is to hold."""
+
+    new_tokens: int
+    top: int = 0  # the likeliest classes or choices to list
+
+
 @dataclass(frozen=True)
 class Scores:
     losses: Tensor  # one for each piece, summed over its answer's tokens if it has any
-    count: int  # of rows, or answer tokens
-    tallies: Mapping[str, Tensor] = field(default_factory=dict)  # for the metrics: each 0 to 1
     logits: Tensor | None = None  # (rows, classes or choices)
 
     @property
@@ -84,12 +91,13 @@ class Task(ABC):
     causal: bool
     base_stop_ids: Sequence[int] = ()
     labels: Sequence[str] = ()
+    answers: Answers = field(default_factory=Answers)
 
     has_classes: ClassVar[bool] = False
+    generates: ClassVar[bool] = False
     head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
     server_momentum: ClassVar[float] = 0.0
     private: ClassVar[PrivateDefaults] = PrivateDefaults()
-    tallies: ClassVar[tuple[str, ...]] = ()  # the names in `Scores.tallies`
     takes: ClassVar[tuple[str, ...]] = ("text", "pair")  # of a `Query`
     card_note: ClassVar[str]
 
@@ -178,32 +186,53 @@ class Task(ABC):
         """The example's share in a mean loss."""
         return 1
 
-    @staticmethod
-    def metrics(sums: Mapping[str, float]) -> dict[str, float]:
-        """Means from the sums that `training.loop.evaluate` returns."""
-        return {
-            "loss": sums["loss-sum"] / sums["count"],
-            "accuracy": sums["correct"] / sums["rows"],
-        }
+    def tally(self, scores: Scores, pieces: Sequence[Example]) -> list[Tally]:
+        """What each piece adds to an evaluation, beside its loss."""
+        assert scores.logits is not None
+        picks = scores.logits.argmax(1).tolist()
+        return [self._tally_pick(p.target, pick) for p, pick in zip(pieces, picks, strict=True)]
+
+    def judge_answers(
+        self, model: "LoraModel", rows: Sequence[Example]
+    ) -> Iterator[tuple[int, Tally]]:
+        """Further tallies, each with its row's number, that only a last evaluation can afford."""
+        return iter(())
+
+    @property
+    def tally_names(self) -> Sequence[str]:
+        """The names in a tally that a client may send."""
+        return ("correct",)
+
+    @property
+    def tally_length(self) -> float:
+        """A private run cuts a row's tally, as a vector, to this length."""
+        return 1.0
+
+    def metrics(self, sums: Mapping[str, float], noise: float = 0.0) -> dict[str, Any]:
+        """From `training.scoring`'s sums. Each tally has noise of this standard deviation."""
+        accuracy = share(sums.get("correct", 0), sums["rows"])
+        spread = {"accuracy_noise": math.hypot(1, accuracy) * noise / sums["rows"]} if noise else {}
+        return {"loss": sums["loss-sum"] / sums["count"], "accuracy": accuracy, **spread}
 
     def score_rows(
         self, model: "LoraModel", rows: Sequence[Example]
-    ) -> Iterator[tuple[list[int], Scores]]:
-        """The scores of all rows, pass by pass, each with the row numbers that it holds."""
+    ) -> Iterator[tuple[list[int], list[Example], Scores]]:
+        """All rows, pass by pass: its pieces' row numbers, the pieces, and their scores."""
         model.module.eval()
         for start in range(0, len(rows), EVALUATION_CHUNK):
             numbers = range(start, min(start + EVALUATION_CHUNK, len(rows)))
             pieces = [(number, piece) for number in numbers for piece in self.pieces(rows[number])]
             for group in model.forward.passes([piece for _, piece in pieces]):
+                scored = [pieces[index][1] for index in group]
                 with torch.no_grad(), memory_advice():
-                    scores = self.score(model.forward, [pieces[index][1] for index in group])
-                yield [pieces[index][0] for index in group], scores
+                    scores = self.score(model.forward, scored)
+                yield [pieces[index][0] for index in group], scored, scores
 
     # Using the result.
 
     @abstractmethod
     def predict(
-        self, model: "LoraModel", rows: Sequence[Any], new_tokens: int
+        self, model: "LoraModel", rows: Sequence[Any], wanted: Wanted
     ) -> Iterator[tuple[dict[str, Any], Example]]:
         """For each row, the prediction and the tokens that it was made from."""
 
@@ -216,15 +245,28 @@ class Task(ABC):
 
     # For the tasks' own use.
 
-    def _best(self, model: "LoraModel", examples: Sequence[Example]) -> list[tuple[int, float]]:
-        """For each example, the place of its highest logit and that one's probability."""
-        found: dict[int, tuple[int, float]] = {}
-        for numbers, scores in self.score_rows(model, examples):
+    def _tally_pick(self, right: int, picked: int) -> Tally:
+        return {"correct": int(right == picked)}
+
+    def _predict_picks(
+        self,
+        model: "LoraModel",
+        rows: Sequence[Any],
+        top: int,
+        options: Callable[[Any], Sequence[dict[str, Any]]],
+    ) -> Iterator[tuple[dict[str, Any], Example]]:
+        """`predict`, where `options` describes what each of a row's logits stands for."""
+        examples, found = self.encode(rows), {}
+        for numbers, _, scores in self.score_rows(model, examples):
             assert scores.logits is not None
-            chances, picks = scores.logits.cpu().softmax(1).max(1)
-            for row, number in enumerate(numbers):
-                found[number] = int(picks[row]), float(chances[row])
-        return [found[number] for number in range(len(examples))]
+            ranked = scores.logits.cpu().softmax(1).sort(dim=1, descending=True, stable=True)
+            chances, picks = (part[:, : max(1, top)].tolist() for part in ranked)
+            for number, own_picks, own_chances in zip(numbers, picks, chances, strict=True):
+                own = options(rows[number])
+                best = zip(own_picks[: len(own)], own_chances, strict=False)
+                listed = [own[pick] | {"probability": chance} for pick, chance in best]
+                found[number] = listed[0] | ({"top": listed} if top else {})
+        return ((found[number], example) for number, example in enumerate(examples))
 
     def _clip(self, text: str) -> str:
         """A huge text's two ends, each far beyond `max_length`. All of it would take gigabytes."""
@@ -251,7 +293,7 @@ class Task(ABC):
 
 
 def pick_one(logits: Tensor, examples: Sequence[Example]) -> Scores:
-    """Cross-entropy and accuracy of choosing among each row's logits."""
+    """The cross-entropy of choosing among each row's logits."""
     targets = torch.tensor([row.target for row in examples]).to(logits.device, non_blocking=True)
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-    return Scores(losses, len(examples), {"correct": logits.argmax(1) == targets}, logits)
+    return Scores(losses, logits)

@@ -1,8 +1,11 @@
 """Text classification, of single texts or pairs, through Transformers' classification head."""
 
 import copy
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,9 +17,19 @@ from subspace_fl.common.errors import DataError
 from subspace_fl.config.keys import Reading, Schedule
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, PrivateDefaults, Query, Scores, Task, pick_one
+from subspace_fl.tasks.base import (
+    Fit,
+    Parser,
+    PrivateDefaults,
+    Query,
+    Scores,
+    Task,
+    Wanted,
+    pick_one,
+    tallies,
+)
 from subspace_fl.tasks.base.columns import Header
-from subspace_fl.tasks.classification import features, saved_head, skew
+from subspace_fl.tasks.classification import features, saved_head, shares, skew
 
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
@@ -58,7 +71,6 @@ class Classification(Task):
     private = PrivateDefaults(
         sample_rate=0.33, rate=0.025, head_rate=0.065, head_share=0.9, momentum=0.7
     )
-    tallies = ("correct",)
     card_note = "`labels.json` names the classes, in the order of the logits."
 
     @staticmethod
@@ -130,7 +142,9 @@ class Classification(Task):
         count = len(output[model.output_name])
         candidates = names, model.pretrained.classes, range(count)
         known = next(list(map(str, found)) for found in candidates if len(found) == count)
-        kept = saved_head.keep_by_name(output, known, self.labels, of="init-adapter")
+        kept = saved_head.keep_by_name(
+            output, known, self.labels, "init-adapter", may_grow=bool(names)
+        )
         if not kept and not names:
             log.warning("%10s to keep it, set labels to its classes, in its order", "")
         return {name: tensor for name, tensor in saved.items() if name not in output} | kept
@@ -140,7 +154,12 @@ class Classification(Task):
     ) -> skew.OutputOptimizer | None:
         if schedule.classifier == "plain":
             return None
-        return skew.OutputOptimizer(model, first, counts, float(schedule.head_learning_rate))
+        scorer: Scorer = skew.Discounted(model.forward, counts)
+        if schedule.classifier == "personal":  # here the skew is what is to be learnt
+            sample = list(islice(first, shares.SAMPLE_ROWS))
+            shares.adopt(model, sample, counts)
+            scorer, first = model.forward, iter(sample)
+        return skew.OutputOptimizer(model, first, scorer, float(schedule.head_learning_rate))
 
     def conditioner(self, model: "LoraModel") -> features.Standardiser:
         texts = self.encode([LabelledText(text) for text in features.PLAIN_TEXTS])
@@ -149,12 +168,28 @@ class Classification(Task):
     def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
         return pick_one(model.head_logits(examples), examples)
 
+    def _tally_pick(self, right: int, picked: int) -> tallies.Tally:
+        return tallies.of_pick(right, picked)
+
+    @cached_property
+    def tally_names(self) -> Sequence[str]:
+        return ("correct", *tallies.names(len(self.labels)))
+
+    @property
+    def tally_length(self) -> float:
+        return math.sqrt(3)
+
+    def metrics(self, sums: Mapping[str, float], noise: float = 0.0) -> dict[str, Any]:
+        confusions = {"confusions": tallies.confusions(sums, self.labels, noise)}
+        return (
+            super().metrics(sums, noise) | tallies.by_class(sums, self.labels, noise) | confusions
+        )
+
     def predict(
-        self, model: "LoraModel", rows: Sequence[LabelledText], new_tokens: int
+        self, model: "LoraModel", rows: Sequence[LabelledText], wanted: Wanted
     ) -> Iterator[tuple[dict[str, Any], Example]]:
-        examples = self.encode(rows)
-        for example, (pick, chance) in zip(examples, self._best(model, examples), strict=True):
-            yield {"label": self.labels[pick], "probability": chance}, example
+        options = [{"label": label} for label in self.labels]
+        return self._predict_picks(model, rows, wanted.top, lambda _: options)
 
     def prepare_export(self, merged: Any) -> None:
         merged.config.id2label = dict(enumerate(self.labels))

@@ -67,10 +67,10 @@ class OutputOptimizer:
     """
 
     def __init__(
-        self, model: "LoraModel", first: Iterator[Example], counts: np.ndarray, rate: float
+        self, model: "LoraModel", first: Iterator[Example], scorer: Scorer, rate: float
     ) -> None:
         self.weight: Tensor = model.head[model.output_name]
-        self.scorer: Scorer = Discounted(model.forward, counts)
+        self.scorer = scorer
         self._rate = rate
         self._standardise = Standardiser(output_features(model, list(islice(first, SAMPLE_ROWS))))
         self._first, self._second = torch.zeros_like(self.weight), self.weight.new_zeros(())

@@ -7,13 +7,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from subspace_fl.common.errors import DataError, UserError
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.model.hardware import memory_advice
-from subspace_fl.tasks.base import PrivateDefaults, Query, Scores, Task
-from subspace_fl.tasks.instruction import columns
+from subspace_fl.tasks.base import PrivateDefaults, Query, Scores, Task, Wanted
+from subspace_fl.tasks.base.tallies import CLEAR, Tally, share
+from subspace_fl.tasks.instruction import answers, columns, generation
 from subspace_fl.tasks.instruction.messages import Conversation, Turn, with_system
 from subspace_fl.tasks.instruction.template import PLAIN_TEMPLATE, ChatFormat
 
@@ -21,12 +20,13 @@ if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
     from subspace_fl.model.pretrained import Pretrained
 
-PROMPTS_AT_ONCE = 8
+ROWS_AT_ONCE = 256  # sorted by length for generation
 SAMPLES, SAMPLE_TOKENS = 3, 48
 MAX_ANSWERS = 256  # within max-length: each one's prompt is rendered and tokenised anew
 
 
 class Instruction(Task):
+    generates = True
     private = PrivateDefaults(sample_rate=0.1)  # its rows are long, and each tells much
     takes = ("text", "pair", "system")
     card_note = "Prompt it through the chat template of the tokenizer in this folder."
@@ -66,49 +66,77 @@ class Instruction(Task):
 
     def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
         pieces = [piece for example in examples for piece in self.pieces(example)]
-        return Scores(-model.marked_log_probs(pieces), sum(map(self.count, examples)))
+        return Scores(-model.marked_log_probs(pieces))
 
     def count(self, example: Example) -> int:
         return sum(int(marks[1:].sum()) for marks in example.marks)
 
-    @staticmethod
-    def metrics(sums: Mapping[str, float]) -> dict[str, float]:
+    def tally(self, scores: Scores, pieces: Sequence[Example]) -> list[Tally]:
+        return [{} for _ in pieces]
+
+    def judge_answers(
+        self, model: "LoraModel", rows: Sequence[Example]
+    ) -> Iterator[tuple[int, Tally]]:
+        """Each answer of a chat, after the true earlier turns, unless max-length has cut it."""
+        new_tokens, pattern = self.answers.max_new_tokens, self.answers.answer_pattern
+        for start in range(0, len(rows) if new_tokens else 0, ROWS_AT_ONCE):
+            asked = [
+                (number, prompt, reference)
+                for number in range(start, min(start + ROWS_AT_ONCE, len(rows)))
+                for prompt, reference in _exchanges_in(rows[number])
+                if self._has_ended(reference)
+            ]
+            written = self.generate(model, [prompt for _, prompt, _ in asked], new_tokens)
+            for (number, _, reference), ids in zip(asked, written, strict=True):
+                texts = self.decode_answer(ids), self.decode_answer(reference)
+                yield number, answers.judge(*texts, pattern, cut_off=not self._has_ended(ids))
+
+    @property
+    def tally_names(self) -> Sequence[str]:
+        return ("generated", *answers.MEANS) if self.answers.max_new_tokens else ()
+
+    @property
+    def tally_length(self) -> float:
+        return math.sqrt(3) if self.answers.max_new_tokens else 0.0
+
+    def metrics(self, sums: Mapping[str, float], noise: float = 0.0) -> dict[str, Any]:
         loss = sums["loss-sum"] / sums["count"]
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700))}  # exp overflows beyond
+        found = {"loss": loss, "perplexity": math.exp(min(loss, 700))}  # exp overflows beyond
+        if (generated := sums.get("generated", 0)) > CLEAR * noise:
+            found |= {name: share(sums.get(name, 0), generated) for name in answers.MEANS}
+            found["generated"] = round(generated)
+        return found
 
     def predict(
-        self, model: "LoraModel", rows: Sequence[Conversation], new_tokens: int
+        self, model: "LoraModel", rows: Sequence[Conversation], wanted: Wanted
     ) -> Iterator[tuple[dict[str, Any], Example]]:
-        for start in range(0, len(rows), PROMPTS_AT_ONCE):
-            prompts = list(map(self.encode_prompt, rows[start : start + PROMPTS_AT_ONCE]))
-            answers = self.generate(model, [p.ids[0].tolist() for p in prompts], new_tokens)
-            yield from zip(({"response": answer} for answer in answers), prompts, strict=True)
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            prompts = list(map(self.encode_prompt, rows[start : start + ROWS_AT_ONCE]))
+            written = self.generate(model, [p.ids[0].tolist() for p in prompts], wanted.new_tokens)
+            for ids, prompt in zip(written, prompts, strict=True):
+                mark = {} if self._has_ended(ids) else {"cut_off": True}
+                yield {"response": self.decode_answer(ids), **mark}, prompt
 
     def samples(self, model: "LoraModel", rows: Sequence[Example]) -> list[tuple[str, str, str]]:
-        examples = [rows[index] for index in range(min(SAMPLES, len(rows)))]
-        prompts = [row.ids[0][: row.marks[0].argmax()].tolist() for row in examples]
-        references = [self.decode_answer(row.ids[0][row.marks[0] > 0].tolist()) for row in examples]
-        answers = self.generate(model, prompts, SAMPLE_TOKENS)
-        return list(zip(self.tokenizer.batch_decode(prompts), references, answers, strict=True))
+        asked = [next(_exchanges_in(rows[index])) for index in range(min(SAMPLES, len(rows)))]
+        written = self.generate(model, [prompt for prompt, _ in asked], SAMPLE_TOKENS)
+        return [
+            (
+                self.tokenizer.decode(prompt),
+                self.decode_answer(reference),
+                self.decode_answer(ids) + ("" if self._has_ended(ids) else " [cut off]"),
+            )
+            for (prompt, reference), ids in zip(asked, written, strict=True)
+        ]
 
     def prepare_export(self, merged: Any) -> None:
         merged.generation_config.eos_token_id = self.chat.stop_ids
         merged.generation_config.pad_token_id = self.tokenizer.pad_token_id
 
-    @memory_advice()
-    @torch.no_grad()
-    def generate(self, model: "LoraModel", prompts: list[list[int]], new_tokens: int) -> list[str]:
-        """Greedy answers to tokenised prompts, as one batch."""
-        batch = self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
-        length = batch["input_ids"].shape[1]
-        output = model.module.eval().generate(
-            **batch.to(model.device),
-            max_new_tokens=max(1, min(new_tokens, model.pretrained.positions - length)),
-            do_sample=False,
-            eos_token_id=self.chat.stop_ids,
-            pad_token_id=self.tokenizer.pad_token_id,
-        )
-        return [self.decode_answer(ids) for ids in output[:, length:].tolist()]
+    def generate(
+        self, model: "LoraModel", prompts: list[list[int]], new_tokens: int
+    ) -> list[list[int]]:
+        return generation.generate(model, self.tokenizer, prompts, new_tokens, self.chat.stop_ids)
 
     def encode_prompt(self, row: Conversation) -> Example:
         """The tokens after which the model answers. As in training, a long one loses its middle."""
@@ -123,6 +151,9 @@ class Instruction(Task):
         text = self.tokenizer.decode(ids[:end], skip_special_tokens=True)
         lead_in = self.tokenizer.decode(self._tokens(self.chat.lead_in), skip_special_tokens=True)
         return text.removeprefix(lead_in)
+
+    def _has_ended(self, ids: Sequence[int]) -> bool:
+        return any(token in self.chat.stop_ids for token in ids)
 
     def _encode_chat(self, row: Conversation) -> Example:
         """Answers share a sequence for as long as each prompt begins with all that came before."""
@@ -173,3 +204,11 @@ class Instruction(Task):
         return np.delete(ids, middle)[: self.max_length], np.delete(marks, middle)[
             : self.max_length
         ]
+
+
+def _exchanges_in(example: Example) -> Iterator[tuple[list[int], list[int]]]:
+    """Each answer's tokens, after all the tokens before it."""
+    for ids, marks in zip(example.ids, example.marks, strict=True):
+        edges = np.flatnonzero(np.diff(marks.astype(int), prepend=0, append=0))
+        for start, end in edges.reshape(-1, 2):
+            yield ids[:start].tolist(), ids[start:end].tolist()

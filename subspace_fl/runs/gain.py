@@ -1,0 +1,35 @@
+"""What one site gained: each model's scores on its own rows, and on everyone's."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from subspace_fl.common import files
+
+FILE = "gain.json"
+MODELS = ("alone", "federated", "personal")
+# Those of the metrics that say how good a model is, the most telling first.
+SCORES = ("accuracy", "macro_f1", "exact_match", "rouge_l", "loss", "perplexity")
+ByModel = dict[str, dict[str, float]]
+
+
+@dataclass
+class Gain:
+    rows: int = 0  # of its own that are scored
+    own: ByModel = field(default_factory=dict)
+    everyone: ByModel = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / FILE, asdict(self))
+
+
+def read_gain(folder: Path) -> Gain | None:
+    if not (path := folder / FILE).exists():
+        return None
+    with files.reading(path):
+        return Gain(**files.read_json(path))
+
+
+def scores_in(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: metrics[name] for name in SCORES if name in metrics}
