@@ -44,8 +44,7 @@ def adopt_settings(config: Config, folder: RunFolder | None = None) -> Config:
         return config
     if folder and folder.checkpoint_path.exists():
         stored = folder.config().as_dict()
-        adopted = {key: stored[key] for key in ADOPTED}
-        return config.replace(**{**adopted, **config.given})
+        return config.replace(**{k: stored[k] for k in ADOPTED if config.given.get(k, "") == ""})
     saved = files.read_json(_file(location, "adapter_config.json"))
     has_mean = pooling.is_in(saved)
     if has_mean:

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import tiny
@@ -156,3 +157,29 @@ def test_help_and_early_errors_import_no_model_library(arguments):
     )
     assert done.returncode == (arguments != ["--help"])
     assert " torch" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_version_and_help():
+    def shown(*arguments):
+        return subprocess.check_output([sys.executable, "-m", "subspace_fl", *arguments], text=True)
+
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert shown("--version").split()[-1] == version
+    assert "[required]" in (text := shown("evaluate", "--help")) and "\\[" not in text
+
+
+def test_predict_lists_the_likeliest_classes_and_carries_ids(run, command, written):
+    folder, data = run(), written("Ticket,ID,text\n007,a,the old cat\n=1+1,b,red\n")
+
+    def predict(*flags):
+        return list(map(json.loads, command("predict", folder.path, *flags).splitlines()))
+
+    assert [row["id"] for row in predict("--data", data)] == ["a", "b"]
+    found = predict("--data", data, "--id-column=ticket", "--top-k=5")
+    assert [row["id"] for row in found] == ["007", "=1+1"]
+    chances = [entry["probability"] for entry in found[0]["top"]]
+    assert chances == sorted(chances, reverse=True) and sum(chances) == pytest.approx(1)
+    assert found[0]["top"][0] == {key: found[0][key] for key in ("label", "probability")}
+    assert len(predict("red", "--top-k=2")[0]["top"]) == 2
+    with pytest.raises(UserError, match="no column 'tiket'"):
+        predict("--data", data, "--id-column=tiket")

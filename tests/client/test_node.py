@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 from sites import Sites
 
-from subspace_fl import client_app
+from subspace_fl import __version__, client_app
 from subspace_fl.client import node, record
 from subspace_fl.client.home import Home
 from subspace_fl.common import files
@@ -98,14 +98,11 @@ def test_a_bad_row_is_told_to_the_operator_alone(sites, caplog):
 
 def test_versions_that_cannot_work_together_are_named(sites):
     values = wire.pack(Ask(step="greet", briefing=sites.briefing)).values
-    for version, refused in (("0.4.9", False), ("0.3.0", True)):
+    patch = f"{__version__.rpartition('.')[0]}.99"
+    refusal = f"a: subspace-fl 0.3.0 and {__version__} cannot work together"
+    for version, failure in ((patch, ""), ("0.3.0", refusal)):
         packet = Packet(json.dumps(json.loads(values) | {"version": version}).encode())
-        failure = wire.read_answer(sites.nodes["a"].answer(packet)).failure
-        assert (
-            ("subspace-fl 0.3.0 and 0.4.0 cannot work together" in failure)
-            == refused
-            == bool(failure)
-        )
+        assert wire.read_answer(sites.nodes["a"].answer(packet)).failure == failure
 
 
 @pytest.mark.parametrize("operator", [{}, {"name": "a", "data": "x"}, {"partition-id": 0}])
@@ -138,7 +135,7 @@ def test_the_record_has_every_message_and_the_node_keeps_the_result(sites, comma
 
     greet(sites)
     last = replace(sites.request, train=None, last=True)
-    MaskedSum(call, sites.briefing, last, last.layout(["correct"]).size).over(["a", "b"])
+    MaskedSum(call, sites.briefing, last, last.layout(sites.tallies).size).over(["a", "b"])
     run, _, *entries = files.read_lines(sites.folder / "a/record.jsonl")
     assert run["config"] == sites.briefing.config
     (result,) = (entry for entry in entries if entry["event"] == "result")
@@ -222,7 +219,7 @@ def test_no_message_crashes_the_decoder_or_writes_outside_the_nodes_folder(sites
     [
         Packet(b"[" * 100_000),
         Packet(b" " * 2**21),
-        Packet(b'{"version": "0.4.0", "step": "greet", "briefing": {"run_id": "../x"}}'),
+        Packet(b'{"version": "%b", "briefing": {"run_id": "../x"}}' % __version__.encode()),
     ],
     ids=range(3),
 )

@@ -14,6 +14,7 @@ from subspace_fl.client.home import Home
 from subspace_fl.client.ledger import Ledger
 from subspace_fl.client.node import Node
 from subspace_fl.privacy.accounting import Spent
+from subspace_fl.runs.gain import read_gain
 from subspace_fl.transport import wire
 from subspace_fl.transport.masked_sum import MaskedSum
 
@@ -194,6 +195,29 @@ def test_a_node_keeps_its_exact_scores(sites):
     held_out = json.loads((own / "run.json").read_text())["evaluation-rows"]
     right = json.loads((own / "metrics.jsonl").read_text())["accuracy"] * held_out
     assert held_out and right == pytest.approx(round(right))
+
+
+def test_a_nodes_report_shows_what_it_gained(sites, command):
+    add_up(sites, train=None, last=True)
+    assert not sites.ask("a", "close", scores={"accuracy": 0.625, "loss": 1.5}).failure
+    (own,) = (sites.folder / "a/runs").iterdir()
+    sent = (sites.folder / "a/record.jsonl").read_text()
+    assert "0.625" in command("personalize", own)
+    gain, exact = read_gain(own), json.loads((own / "metrics.jsonl").read_text())
+    assert gain.own.keys() == {"alone", "federated", "personal"}
+    assert gain.own["federated"]["loss"] == pytest.approx(exact["loss"], rel=1e-5)
+    assert "own rows: alone" in (own / "report.html").read_text()
+    assert (sites.folder / "a/record.jsonl").read_text() == sent
+
+
+def test_every_count_by_class_has_the_stated_noise(sites):
+    sites.edit("a", "unmasked = false", "unmasked = true")
+    request = replace(sites.request, summing=None, train=None)
+    replies = [sites.send("a", request, "work")[0].sums for _ in range(4)]
+    counts = np.array([[sums[name] for name in sites.tallies] for sums in replies])
+    assert counts.shape[1] == 1 + 3 * 3 + 6 and (counts % 1).all()
+    expected = sites.briefing.plan.score_noise * 5**0.5  # a row, its loss, and three counts
+    assert counts.var(0, ddof=1).mean() ** 0.5 == pytest.approx(expected, rel=0.5)
 
 
 def test_an_adapter_that_overflows_on_its_rows_does_not_make_a_node_fail(sites):

@@ -1,18 +1,21 @@
 import csv
 import json
+import re
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 import tiny
+from matplotlib.colors import to_rgb
 from parts import ROOT
 
 from subspace_fl.common.errors import UserError
 from subspace_fl.compare import runner
 from subspace_fl.compare.plan import load_plan
-from subspace_fl.report import write_report
-from subspace_fl.report.comparison import Comparison, read_curve, t_quantile
+from subspace_fl.report import curves, write_report
+from subspace_fl.report.comparison import YARDSTICKS, Comparison, read_curve, t_quantile
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.strategies import strategy_names
 from subspace_fl.training import loop, scoring
 
 
@@ -147,7 +150,7 @@ def test_an_unfinished_runs_report_opens_offline_with_any_labels(run, tmp_path):
     tags = Tags(page := write_report(folder.path)).found
     images = {attributes["alt"]: attributes["src"] for tag, attributes in tags if tag == "img"}
     assert "1 of 2 rounds" in page.read_text() and not {"script", "link"} & {tag for tag, _ in tags}
-    assert len(images) == 14 and all(source.startswith("data:") for source in images.values())
+    assert len(images) == 7 and all(source.startswith("data:") for source in images.values())
     assert all((folder.path / "figures" / f"{name}.pdf").exists() for name in images)
 
 
@@ -175,3 +178,23 @@ def test_a_methods_option_is_tuned_beside_a_method_without_it(compare):
     adam, average = compare("fedadam,fedavg", sweep=["eta=1e-9,0.01"], report=True).rows
     assert adam.tuned.keys() == {"eta"} and average.tuned == {}
     assert len(adam.finals) == len(average.finals) == 2
+
+
+def test_no_two_rows_of_a_report_share_a_colour():
+    names = [*strategy_names(), *YARDSTICKS, "own:Method", "other:Method", "mu=5"]
+    looks = curves.Looks(names)
+    colours = {name: np.array(to_rgb(looks.of(name)["color"])) for name in names}
+    for outsider in names[-3:]:
+        gaps = [np.linalg.norm(colours[outsider] - colours[n]) for n in names if n != outsider]
+        assert min(gaps) > 0.25
+    assert len(set(map(tuple, colours.values()))) == len(names)
+
+
+def test_a_report_opens_with_the_result_and_plots_no_single_round(run):
+    folder = run(num_server_rounds=1, eval_every=0)
+    page = write_report(folder.path).read_text()
+    titles = re.findall("<h2>(.*?)</h2>", page)
+    assert titles[:3] == ["Result", "Each site", "Weak classes"]
+    assert titles.index("Privacy") < titles.index("Geometry")
+    assert f"{folder.metrics()[-1]['accuracy']:.3f}" in page
+    assert not (folder.path / "figures/accuracy.png").exists()

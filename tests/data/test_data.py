@@ -11,7 +11,7 @@ import pytest
 import tiny
 from parts import prepare, read
 
-from subspace_fl.common.errors import UserError
+from subspace_fl.common.errors import DataError, UserError
 from subspace_fl.data import split
 from subspace_fl.tasks.classification import LabelledText
 from subspace_fl.tasks.instruction.messages import Conversation
@@ -233,3 +233,25 @@ def test_the_split_works_beside_a_torchvision_without_video(monkeypatch):
         monkeypatch.setitem(sys.modules, name, ModuleType(name))
     owners = split.draw_owners(np.arange(20) % 2, 2, None, 1, seed=0)
     assert np.bincount(owners).tolist() == [10, 10]
+
+
+def test_each_sites_file_may_have_its_own_column_names(written, tmp_path):
+    written("Body,kind\nred,colour\n", "sites/North.csv")
+    written("note,text,label\ncat,wrong,animal\n", "sites/south.csv")
+    written("text,label\nrice,food\n", "sites/west.csv")
+    keys = {"text_column": "north=body, south=note", "label_column": {"north": "kind"}}
+    rows = read(tmp_path / "sites", **keys)
+    assert [row.text for row in rows] == ["red", "cat", "rice"] and rows[0].label == "colour"
+    with pytest.raises(DataError, match="no file of data is named 'suoth'"):
+        read(tmp_path / "sites", **keys | {"text_column": "north=body, suoth=note"})
+    written("words,label\nsoup,food\n", "sites/x.csv")
+    with pytest.raises(DataError, match="set it to 'x=COLUMN'"):
+        read(tmp_path / "sites", **keys)
+    assert read(written("a=b,label\ncat,animal\n"), text_column="a=b")[0].text == "cat"
+
+
+def test_a_folder_of_files_gets_a_hint(run, written, tmp_path, caplog):
+    for seed in (0, 2):
+        written(tiny.rows("classification", 30, seed), f"sites/{seed}.jsonl")
+    run(data=str(tmp_path / "sites"), num_server_rounds=0)
+    assert "partitioner=files makes each a client" in caplog.text

@@ -119,3 +119,12 @@ def test_a_nameless_adapters_head_is_kept_only_if_labels_names_it(run, model_fol
         keys = {"init_adapter": str(tmp_path / "stock"), "labels": labels, "num_server_rounds": 0}
         found = load_file(run(name=f"run{len(labels)}", **keys).weights_path)[WEIGHT]
         assert found.equal(saved) == bool(labels)
+
+
+def test_an_adapter_takes_new_classes_and_keeps_what_it_knew(run, command, written):
+    first = run(learning_rate=1e-2)
+    names = [f"new {letter}" for letter in "abcde"]
+    rows = [{"text": f"{n} {name}", "label": name} for name in names for n in range(12)]
+    grown = run(name="grown", init_adapter=str(first.path), data=written(rows), num_server_rounds=0)
+    assert list(grown.config().reading.labels) == [*first.config().reading.labels, *names]
+    assert grown.metrics()[0]["by_class"] == first.metrics()[-1]["by_class"]
