@@ -22,7 +22,7 @@ from subspace_fl.runs.folder import RunFolder
 from subspace_fl.runs.serving import TrainedRun
 from subspace_fl.server_app import run_in_process
 from subspace_fl.strategies import SubspaceReg
-from subspace_fl.tasks.classification.features import output_features
+from subspace_fl.tasks.base.features import output_features
 from subspace_fl.tasks.instruction.messages import Conversation
 from subspace_fl.training import loop
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 from subspace_fl.model.forward import Example
 from subspace_fl.model.pretrained import open_pretrained
 from subspace_fl.tasks import task_class
-from subspace_fl.tasks.classification import LabelledText
+from subspace_fl.tasks.base.texts import LabelledText
 from subspace_fl.tasks.instruction.messages import Conversation
 from subspace_fl.tasks.multiple_choice import Question
 

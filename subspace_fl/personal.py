@@ -15,10 +15,12 @@ from subspace_fl.config.run_config import SECTIONS, Config, key_name, parse
 from subspace_fl.data.reader import Reader
 from subspace_fl.data.sources import Source, find_sources
 from subspace_fl.data.store import open_store
+from subspace_fl.experiment import reference
 from subspace_fl.model.lora import ModelSlot
 from subspace_fl.report import overview, sites, write_report
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.runs.gain import Gain, read_gain, scores_in
+from subspace_fl.runs.peft_folder import read_reference
 from subspace_fl.server import warm_start
 from subspace_fl.server_app import run_in_process
 from subspace_fl.training import scoring
@@ -36,7 +38,7 @@ PERSONAL = {
     "eval-every": 0,
 }
 ONE_CLIENT = {"partitioner": "iid", "num-clients": 1, "partition-by": "", "client-ranks": ""}
-INPUTS = ("basics", "datasets", "reading", "partitioning", "answers", "machine")
+INPUTS = ("basics", "datasets", "reading", "partitioning", "loss", "answers", "machine")
 
 
 def personal_config(shared: Config, start: Path, changes: Mapping[str, Any]) -> Config:
@@ -119,12 +121,14 @@ def _measure(
         if known.any():
             log.warning("%d of everyone's rows were trained on, and are not scored", known.sum())
         views.append((gain.everyone, rows[~known]))
+    start = read_reference(folders["federated"])
     for name, folder in folders.items():
         fresh = model.new_adapter(recipe.lora.rank, recipe.seed)
         with quiet():
             adapter = warm_start.load_onto(fresh, str(folder.path), model, task, ())
         model.load(adapter, recipe.lora.lora_alpha)
         for scores, rows in views:
+            rows = reference.attach(recipe, model, rows, start)
             scores[name] = scores_in(task.metrics(scoring.evaluate(model, task, rows)))
     return gain
 

@@ -41,7 +41,7 @@ def settings(model_folder, tmp_path_factory):
 
     def make(task="classification", family=None, **changes):
         base = {
-            "model": model_folder(family or ("llama" if task == "instruction" else "bert")),
+            "model": model_folder(family or ("llama" if task in tiny.WRITING else "bert")),
             "data": str(folder / f"{task}.jsonl"),
             "eval-data": str(folder / f"{task}-eval.jsonl"),
             "num-clients": 3,

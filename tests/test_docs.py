@@ -5,6 +5,7 @@ import tomllib
 
 import federation
 import pytest
+import tiny
 from parts import ROOT
 
 from subspace_fl.config import reference
@@ -31,6 +32,8 @@ def test_every_method_and_metric_is_described(run):
     assert all(f"`{name}`" in page("methods.md") for name in strategy_names())
     runs = [run(name=str(on), evaluation="federated", secure_sum=on) for on in (False, True)]
     runs.append(run(evaluation="federated", epsilon=50, sample_rate=1))
+    runs += [run(task, task, num_server_rounds=1) for task in tiny.TASKS]
+    assert all(f"`{task}`" in page("guide.md") for task in tiny.TASKS)
     keys = {key for folder in runs for key in folder.metrics()[-1]} - {"round"}
     assert not [key for key in keys if f"`{key}`" not in page("runs.md")]
 

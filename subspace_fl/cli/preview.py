@@ -11,7 +11,6 @@ from subspace_fl.model.loading import adapter_sizes
 from subspace_fl.server import from_sums, steps, warm_start
 from subspace_fl.server.deployed_config import for_deployment
 from subspace_fl.server.method import Method
-from subspace_fl.tasks.base import Task
 
 CLIENTS_SHOWN = 30
 GROUPS_SHOWN = 4
@@ -24,7 +23,7 @@ def preview(config: Config) -> None:
     recipe, data = experiment.prepare(adopted, history, add_classes=not config.reading.labels)
     log.info("%-10s %s for %s", "model", recipe.model.model, recipe.task.name)
     summary.log_data(recipe, data)
-    print("", *_first_row(recipe.task, data), "", sep="\n", flush=True)  # also if there is no split
+    print("", *_first_row(recipe, data), "", sep="\n", flush=True)  # also if there is no split
     summary.log_clients(recipe, data)
     only_sums = _log_privacy(recipe, method, data)
     print("", *_clients(data), "", _traffic(recipe, data, method, only_sums), sep="\n")
@@ -48,9 +47,9 @@ def _log_privacy(recipe: Recipe, method: Method, data: FederatedData | None) -> 
     return only_sums
 
 
-def _first_row(task: Task, data: FederatedData) -> list[str]:
-    example, texts = data.rows[0], []
-    scored = task.causal and not data.labels
+def _first_row(recipe: Recipe, data: FederatedData) -> list[str]:
+    task, example, texts = recipe.task, data.rows[0], []
+    scored = recipe.model.auto_class.endswith("LM")
     for ids, marks in zip(example.ids, example.marks, strict=True):
         edges = np.flatnonzero(np.diff(marks * scored, prepend=0))
         pieces = [repr(task.tokenizer.decode(part))[1:-1] for part in np.split(ids, edges)]
@@ -95,4 +94,5 @@ def _traffic(recipe: Recipe, data: FederatedData, method: Method, only_sums: boo
 
     uploaded = method.objective(server_round=1, layer_count=1).trained_factors
     up = f"at most {traffic(uploaded, 8)}" if only_sums else traffic(uploaded, 4)
-    return f"A round of {len(asked)} clients sends {traffic('ab', 4)} down and {up} up."
+    copies = 1 + bool(recipe.task.has_reference and recipe.lora.init_adapter)
+    return f"A round of {len(asked)} clients sends {traffic('ab', 4 * copies)} down and {up} up."

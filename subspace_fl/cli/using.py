@@ -90,7 +90,7 @@ def predict(
         if value and (data or name not in task.takes):
             where = "--data, whose rows have columns" if data else f"a {config.basics.task} run"
             raise UserError(f"--{name.removesuffix('s')} does not go with {where}.")
-    if top_k and task.generates:
+    if top_k and not task.ranks:
         raise UserError(f"--top-k does not go with a {config.basics.task} run.")
     if id_column and not data:
         raise UserError("--id-column needs --data.")

@@ -136,7 +136,7 @@ class Node:
         client = self._client(home, ask, config)
         request = replace(wire.read_request(ask, arrays), client=node_number(home.name))
         ranks = {config.lora.rank, run.lora.rank}
-        for adapter in filter(None, (request.train, request.evaluate)):
+        for adapter in filter(None, (request.train, request.evaluate, request.reference)):
             client.model.check_fit(adapter, ranks)
         if plan := ask.briefing.plan:
             share = config.datasets.eval_fraction

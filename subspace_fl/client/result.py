@@ -27,7 +27,8 @@ def keep(
     inputs = resuming.Inputs(client.data, model.fingerprint, {}, client.plan)
     resuming.begin(folder, recipe.config, inputs, request.round)
     peft_folder.write_description(folder.adapter_path, recipe, model)
-    peft_folder.write_weights(folder.adapter_path, model, request.evaluate)
+    peft_folder.write_weights(folder.adapter_path, recipe.task, model, request.evaluate)
+    peft_folder.write_reference(folder, request.reference)
     spent = {} if epsilon is None else {"epsilon": epsilon}
     files.append_line(
         folder.metrics_path, {"round": request.round, **scores, **spent, "dropped": {}}

@@ -1,6 +1,7 @@
 """A client's work on one request: evaluation, and local training. It keeps nothing in between."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from subspace_fl.client.private import PrivateWork
 from subspace_fl.common.seeds import derive_seed, stream
 from subspace_fl.data.federated import FederatedData
-from subspace_fl.experiment import Recipe
+from subspace_fl.data.store import Rows
+from subspace_fl.experiment import Recipe, reference
 from subspace_fl.model.adapter import Adapter, rank_of, with_rank
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.privacy import noise, sums
@@ -41,7 +43,7 @@ class Client:
             names = self.recipe.private_tensors(self.model, request.objective)
             layout = request.layout(tallies, names)
             self.model.load(cut, self.recipe.lora.lora_alpha)
-            rows = self.data.training_rows(self._partition(request))
+            rows = self._rows(request, self.data.training_rows)
             gradient = self._privately(request, "train").gradient(rows, layout.shapes)
             return Reply(sums=scores, vector=layout.encode(scores | {"weight": 1}, gradient))
 
@@ -58,7 +60,7 @@ class Client:
         """In a private run, these must stay with the client."""
         assert request.evaluate is not None
         self.model.load(request.evaluate, self.recipe.lora.lora_alpha)
-        rows = self.data.evaluation_rows(self._partition(request))
+        rows = self._rows(request, self.data.evaluation_rows)
         return scoring.evaluate(self.model, self.recipe.task, rows, last=request.last)
 
     def _in_the_clear(self, request: Request) -> Reply:
@@ -76,23 +78,27 @@ class Client:
                 name: sum for name, sum in self.exact_scores(request).items() if name in sendable
             }
         self.model.load(request.evaluate, self.recipe.lora.lora_alpha)
-        rows = self.data.evaluation_rows(self._partition(request))
+        rows = self._rows(request, self.data.evaluation_rows)
         return self._privately(request, "score").scores(rows, last=request.last)
 
     def _train(self, request: Request, start: Adapter) -> tuple[Adapter, dict[str, float]]:
         task, model, objective = self.recipe.task, self.model, request.objective
         model.load(start, self.recipe.lora.lora_alpha)
-        rows = self.data.training_rows(self._partition(request))
+        rows = self._rows(request, self.data.training_rows)
         if self.plan:
             self._privately(request, "train").train(rows, objective)
             # Steps against noise take a client with more rows further, so all weigh the same.
             counts = {"num-examples": 1.0, "server-round": request.round}
             return model.read(objective.trained_factors), counts
         seed = derive_seed(self.recipe.seed, "train", request.round, request.client)
-        classes = rows.class_counts(len(task.labels)) if task.labels else None
+        examples, classes = rows.examples(task), rows.class_counts(len(task.labels))
         schedule = self.recipe.schedule
-        trained, metrics = loop.train(model, task, rows, objective, schedule, seed, classes)
-        return trained, metrics | {"num-examples": len(rows), "server-round": request.round}
+        trained, metrics = loop.train(model, task, examples, objective, schedule, seed, classes)
+        return trained, metrics | {"num-examples": len(examples), "server-round": request.round}
+
+    def _rows(self, request: Request, of: Callable[[int], Rows]) -> Rows:
+        rows = of(self._partition(request))
+        return reference.attach(self.recipe, self.model, rows, request.reference)
 
     def _privately(self, request: Request, purpose: str) -> PrivateWork:
         assert self.plan is not None

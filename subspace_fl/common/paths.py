@@ -9,12 +9,17 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
 TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
-DATA_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".parquet", *(f"{kind}.gz" for kind in TEXT_SUFFIXES))
+PROSE_SUFFIXES = (".txt", ".txt.gz")
+DATA_SUFFIXES = (
+    *(*TEXT_SUFFIXES, ".xlsx", ".parquet"),
+    *(f"{kind}.gz" for kind in TEXT_SUFFIXES),
+    *PROSE_SUFFIXES,
+)
 
 
 def is_hub_id(name: str) -> bool:
     """Whether a name can only mean a Hub repository, provided that no such folder exists."""
-    file_like = name.lower().endswith((*DATA_SUFFIXES, ".txt", ".xls", ".gz"))
+    file_like = name.lower().endswith((*DATA_SUFFIXES, ".xls", ".gz"))
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not file_like
 
 

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from subspace_fl.common.errors import UserError, suggest
-from subspace_fl.config.keys import Policy
+from subspace_fl.config.keys import Policy, items
 from subspace_fl.config.run_config import (
     KEYS,
     Config,
     checked,
-    items,
     keys_that,
     parse,
     read_toml,

@@ -14,6 +14,8 @@ from subspace_fl.common.console import log
 from subspace_fl.compare.jobs import Job, carry_out
 from subspace_fl.model.lora import ModelSlot
 from subspace_fl.report.comparison import (
+    RANKED,
+    VALIDATED,
     read_curve,
 )
 
@@ -51,11 +53,7 @@ class Pool:
                     result = f"FAILED: {error}"
                 else:
                     last = read_curve(folder / job.folder)[-1]
-                    shown = [
-                        key
-                        for key in ("loss", "accuracy", "validation_loss", "validation_accuracy")
-                        if key in last
-                    ]
+                    shown = [key for key in (*RANKED, *VALIDATED) if key in last]
                     result = "  ".join(f"{key} {last[key]:.4f}" for key in shown)
                 log.info("[%d/%d] %s  %s", self._done, self._total, job.folder, result)
         return failures

@@ -34,7 +34,7 @@ def runs_for(yardstick: str, config: Config, history: History) -> dict[str, Conf
         }
     sizes = [
         min(size, config.schedule.max_local_examples or size)
-        for size in data.client_sizes().tolist()
+        for size in data.client_examples().tolist()
     ]
     per_round = math.ceil(
         sum(sizes[client] * count for client, count in turns.items()) / max(1, len(rounds))

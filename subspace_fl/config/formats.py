@@ -27,7 +27,13 @@ ADDED_AFTER: dict[int, dict[str, Any]] = {
         "private-steps": 1,
         "sample-rate": "auto",
     },
-    4: {"max-new-tokens": 0, "answer-pattern": ""},
+    4: {
+        "max-new-tokens": 0,
+        "answer-pattern": "",
+        "rejected-column": "",
+        "label-range": "",
+        "dpo-beta": 0.1,
+    },
 }
 
 

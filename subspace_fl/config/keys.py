@@ -6,6 +6,7 @@ here, `make reference` writes docs/configuration.md and pyproject.toml's default
 
 import enum
 import io
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from subspace_fl.common.paths import modules_in
 
 DEMO = "demo"
 DEPLOYED_EPSILON = 4.0
+MOST_NUMBER = 1e30  # of a regression, whose saved head is in float32
 TRACKERS = ("tensorboard", "wandb")
 Auto = Literal["auto"]
 
@@ -47,6 +49,13 @@ def key(
     """`limits` are pydantic's, such as `ge`. `check` raises ValueError for a wrong value."""
     about = {"help": help, "policy": policy, "check": check, "limits": limits}
     return field(default=default, metadata=about)
+
+
+def items(text: str) -> list[str]:
+    """The entries of "a, b", or of a JSON list, which entries that hold commas need."""
+    if text.lstrip().startswith("["):
+        return [str(entry) for entry in json.loads(text)]
+    return [entry.strip() for entry in text.split(",") if entry.strip()]
 
 
 def _must(condition: object, otherwise: str) -> None:
@@ -82,6 +91,11 @@ def _ranks(ranks: tuple[str, ...]) -> None:
     _must(all(r.isdecimal() and int(r) for r in ranks), "list positive whole numbers, as '2,4,8'")
 
 
+def _range(ends: tuple[str, ...]) -> None:
+    in_order = len(ends) == 2 and -MOST_NUMBER < float(ends[0]) < float(ends[1]) < MOST_NUMBER
+    _must(in_order or not ends, "give a lower and a higher number, as in '0,5'")
+
+
 def _pattern(pattern: str) -> None:
     try:
         matches_nothing = re.fullmatch(pattern, "")
@@ -107,10 +121,10 @@ class Basics:
 
     model: str = key(
         "sentence-transformers/all-MiniLM-L6-v2",
-        "a Hub id or a folder: an encoder or a causal model",
+        "a Hub id or a folder; see [which models](guide.md#which-models)",
         RESUME | USE | NODE | PATH | CARD, min_length=1)
     task: str = key(
-        "auto", "`classification`, `multiple-choice` or `instruction`",
+        "auto", "one of the [tasks](guide.md#tasks); `auto` finds it from the columns",
         NODE | CARD | UNTUNABLE, _task)
     max_length: int = key(
         0, "tokens in a sequence; 0 is the model's limit, up to 1,024", USE | CARD,
@@ -158,14 +172,18 @@ class Reading:
     skip_bad_rows: bool = key(False, "count bad rows instead of stopping", USE | NODE)
     labels: tuple[str, ...] = key(
         (), "the classes, in order; or a `.txt` file with one on each line", check=_labels)
-    text_column: str = key("", "the text, question or prompt", USE | OPERATOR | SIMULATED)
+    text_column: str = key("", "the text, words, question or prompt", USE | OPERATOR | SIMULATED)
     pair_column: str = key("", "a pair's second text", USE | OPERATOR | SIMULATED)
     context_column: str = key(
         "", "a question's passage, or a prompt's context", USE | OPERATOR | SIMULATED)
     choices_column: tuple[str, ...] = key(
         (), "one column of lists, or a list of columns", USE | OPERATOR | SIMULATED)
-    label_column: str = key("", "the class or the answer", USE | OPERATOR | SIMULATED)
-    response_column: str = key("", "the answer to an instruction", USE | OPERATOR | SIMULATED)
+    label_column: str = key(
+        "", "the class, tags, number or answer; or a list of 0/1 columns",
+        USE | OPERATOR | SIMULATED)
+    response_column: str = key(
+        "", "the answer to an instruction, or the chosen one", USE | OPERATOR | SIMULATED)
+    rejected_column: str = key("", "the worse answer of two", USE | OPERATOR | SIMULATED)
     messages_column: str = key("", "a chat", USE | OPERATOR | SIMULATED)
     answer_format: Literal["auto", "index", "number", "letter", "text"] = key(
         "auto", "`index`, `number`, `letter` or `text`", USE | NODE)
@@ -246,7 +264,7 @@ class Schedule:
         "auto", "of the factors: 0.04 / √(the model's width × the client's steps in a round, "
         "counted as 4 to 100); 0 trains only the head's last layer", CARD, ge=0)
     head_learning_rate: float | Auto = key(
-        "auto", "of the head: 1e-2 for classification, 3e-4 for multiple choice", CARD, ge=0)
+        "auto", "of the head: 1e-2, or 3e-4 for multiple choice", CARD, ge=0)
     adam_beta1: float = key(
         0.9, "AdamW's momentum, except in a skew-aware output layer; with few steps in a round, "
         "0.5 weighs the batches more evenly", ge=0, lt=1)
@@ -266,8 +284,8 @@ class Rules:
     sampling: Literal["turns", "random"] = key(
         "turns", "clients take turns in a seeded order, or are drawn at `random`")
     server_momentum: float | Auto = key(
-        "auto", "[over rounds](methods.md#what-all-methods-share): 0.7 for classification unless "
-        "the method has its own, else 0", CARD, ge=0, lt=1)
+        "auto", "[over rounds](methods.md#what-all-methods-share): the task's own, or 0 if the "
+        "method has one", CARD, ge=0, lt=1)
     averaging: float = key(
         0.7, "the share of itself that the run's adapter keeps in a round; 0 gives the last "
         "round's", CARD, ge=0, lt=1)
@@ -294,6 +312,17 @@ class Rules:
     def evaluates(self, number: int) -> bool:
         due = self.eval_every > 0 and number % self.eval_every == 0
         return due or number == self.num_server_rounds
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Tasks' own keys"""
+
+    label_range: tuple[str, ...] = key(
+        (), "for `regression`, between which two numbers most lie, as in `0,5`; unset, two "
+        "standard deviations around the training rows' mean", CARD, _range)
+    dpo_beta: float = key(
+        0.1, "for `preference`: the larger, the nearer the model stays to its start", gt=0)
 
 
 @dataclass(frozen=True)

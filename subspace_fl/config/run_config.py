@@ -19,7 +19,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from subspace_fl.common.errors import Refusal, UserError, suggest
 from subspace_fl.common.paths import is_hub_id
 from subspace_fl.config import keys
-from subspace_fl.config.keys import Policy
+from subspace_fl.config.keys import Policy, items
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Config:
     lora: keys.Lora
     schedule: keys.Schedule
     rules: keys.Rules
+    loss: keys.Loss
     answers: keys.Answers
     privacy: keys.Privacy
     machine: keys.Machine
@@ -67,13 +68,6 @@ DEFAULTS = {name: "" if key.default == () else key.default for name, key in KEYS
 
 def keys_that(policy: Policy) -> list[str]:
     return [name for name, key in KEYS.items() if policy in key.metadata["policy"]]
-
-
-def items(text: str) -> list[str]:
-    """The entries of "a, b", or of a JSON list, which entries that hold commas need."""
-    if text.lstrip().startswith("["):
-        return [str(entry) for entry in json.loads(text)]
-    return [entry.strip() for entry in text.split(",") if entry.strip()]
 
 
 def parse(values: Mapping[str, Any]) -> Config:

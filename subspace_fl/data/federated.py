@@ -1,6 +1,7 @@
 """A run's data: each client's training rows, and the rows that the result is measured on."""
 
 import hashlib
+import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +49,7 @@ class FederatedData:
                 group_column=partitioning.partition_by,
                 needs_group=needs_group,
                 unit_column=unit_column,
+                sealed=sealed,
             )
             by_file = partitioning.partitioner == "files"
             return open_store(sources, own, task, by_file=by_file, legacy=history.legacy)
@@ -92,6 +94,11 @@ class FederatedData:
         return {"data": self.store} | ({"eval-data": self.eval_store} if self.eval_store else {})
 
     @property
+    def has_one_class(self) -> bool:
+        """For each row."""
+        return bool(self.labels) and not self.store.has_tags
+
+    @property
     def owners(self) -> np.ndarray:
         """The client of each training row."""
         return self._clients[0]
@@ -129,10 +136,21 @@ class FederatedData:
     def client_sizes(self) -> np.ndarray:
         return np.bincount(self.owners)
 
+    def client_examples(self) -> np.ndarray:
+        return np.bincount(self.owners, self.training.sizes).astype(int)
+
+    def value_range(self) -> list[float]:
+        """Two standard deviations around the training rows' mean."""
+        values = self.training.values[self.training.indices]
+        if not len(values) or values.min() == values.max():
+            raise DataError("Regression needs training rows with two different numbers or more.")
+        digits = 3 - math.floor(math.log10(values.std()))
+        return [round(float(values.mean() + side * values.std()), digits) for side in (-2, 2)]
+
     def label_mix(self) -> tuple[list[str], np.ndarray]:
         """The labels or, for tasks without, the groups; and each client's count of each."""
         names, kinds = self.labels, self.rows.targets[self.training.indices]
-        if not self.labels:
+        if not self.has_one_class:
             names = [""] if self._natural else self.store.group_names
             kinds = np.zeros_like(self.train_groups) if self._natural else self.train_groups
         counts = np.zeros((self.owners.max(initial=0) + 1, len(names)), np.int32)
@@ -185,7 +203,7 @@ class FederatedData:
         """Each client gets its own rows, or else a share that is skewed as its training is."""
         owners, (first, person) = self._partition[0], _first_rows(rows)
         dealt = split.deal_like(groups[first], self.train_groups, owners, self._seed)
-        if self.labels and (strays := groups[first] < 0).any():
+        if self.has_one_class and (strays := groups[first] < 0).any():
             ours, theirs = (some.targets[some.indices] for some in (self.training, rows))
             dealt[strays] = split.deal_like(theirs[first][strays], ours, owners, self._seed)
         return dealt[person]

@@ -1,16 +1,17 @@
 """Reading sources as a task's rows, with errors that say where they are."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from subspace_fl.common.errors import DataError, WholeFileError
+from subspace_fl.common.paths import modules_in
 from subspace_fl.config.keys import Datasets, Reading
 from subspace_fl.config.run_config import Config
 from subspace_fl.data import site_columns
-from subspace_fl.data.chunks import Chunk
+from subspace_fl.data.chunks import Chunk, is_blank
 from subspace_fl.data.sources import Source, evaluation_sources, training_sources
 from subspace_fl.tasks import infer_task, task_class
 from subspace_fl.tasks.base import Parser
@@ -38,6 +39,7 @@ class Reader:
     needs_group: bool = True  # otherwise a file may lack that column, and a row its value
     unit_column: str = ""
     id_column: str | None = None  # "" is the one named id, if there is one
+    sealed: bool = False  # no row may decide how another is read
     skipped: int = 0
     first_skipped: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # what each was taken for
@@ -56,12 +58,14 @@ class Reader:
         """The task, found from the columns if it is "auto". Fails early if a column is missing."""
         for chunk in self._chunks(source):
             with _located(source):
-                return self._interpret(Header(chunk.header), source)[0]
+                return self._interpret(Header(chunk.header, {}, self._sample(chunk)), source)[0]
         raise DataError(f"{source.location} has no rows. {self.first_skipped}".strip())
 
     def entries(self, source: Source) -> Iterator[list[Numbered]]:
+        sample: dict[str, list[Any]] = {}
         for chunk in self._chunks(source):
-            header = Header(chunk.header, chunk.classes)
+            sample = self._sample(chunk) | {name: cells for name, cells in sample.items() if cells}
+            header = Header(chunk.header, chunk.classes, sample)
             with _located(source):
                 _, parse = self._interpret(header, source)
                 read_extras = self._extras(header)
@@ -69,9 +73,9 @@ class Reader:
                 for place, check in header.checks.items():
                     check(header.names[place], [row[place] for row in whole if place < len(row)])
             self.columns |= {header.names[index]: key for index, key in sorted(header.used.items())}
-            for name, names in chunk.classes.items():
+            for name, names in header.classes.items():
                 if self.columns.get(name) == "label-column":
-                    self.classes = names
+                    self.classes = list(dict.fromkeys([*self.classes, *names]))
             entries = []
             for number, cells in chunk.rows.items():
                 try:
@@ -91,6 +95,14 @@ class Reader:
         self.skipped += 1
         self.first_skipped = self.first_skipped or message
 
+    def _sample(self, chunk: Chunk) -> dict[str, list[Any]]:
+        """Each column's filled cells."""
+        rows = [row for row in chunk.rows.values() if isinstance(row, Sequence) and not self.sealed]
+        return {
+            name: [row[place] for row in rows if not is_blank(row[place : place + 1])]
+            for place, name in enumerate(chunk.header)
+        }
+
     def _chunks(self, source: Source) -> Iterator[Chunk]:
         for chunk in source.chunks(partial(self._used_columns, source), self.reading.encoding):
             if chunk.header:
@@ -102,7 +114,9 @@ class Reader:
 
     def _interpret(self, header: Header, source: Source) -> tuple[str, Parser]:
         reading = site_columns.for_file(self.reading, source, header)
-        task = infer_task(header.names, reading) if self.task == "auto" else self.task
+        task = infer_task(header.unused, reading) if self.task == "auto" else self.task
+        if source.is_prose and not task_class(task).reads_prose:
+            raise DataError(f"a .txt file is raw text. Save {task} data as .csv or .jsonl.")
         try:
             return task, task_class(task).parser(header, reading, labelled=self.labelled)
         except DataError as error:
@@ -126,16 +140,20 @@ class Reader:
         return read
 
     def _used_columns(self, source: Source, names: Sequence[str]) -> list[int]:
-        try:
-            self._interpret(header := Header(names), source)
-        except DataError:
+        """Of any task that might read them: which one does may depend on the cells."""
+        reading, used = site_columns.for_file(self.reading, source, Header(names)), set[int]()
+        for task in modules_in("tasks") if self.task == "auto" else [self.task]:
+            with suppress(DataError):
+                task_class(task).parser(header := Header(names), reading, labelled=self.labelled)
+                used.update(range(len(names)) if header.needs_all else header.used, header.checks)
+        if not used:
             return []
         carried = "id" if self.id_column == "" else self.id_column
         extra = set(
             map(Header.normalise, filter(None, (self.group_column, self.unit_column, carried)))
         )
-        used = {*header.used, *header.checks}
-        return [place for place, name in enumerate(header.normal) if place in used or name in extra]
+        normal = map(Header.normalise, names)
+        return [place for place, name in enumerate(normal) if place in used or name in extra]
 
 
 def find_task(datasets: Datasets, reading: Reading) -> str:

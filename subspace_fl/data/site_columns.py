@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from subspace_fl.common.errors import DataError, suggest
-from subspace_fl.config.keys import Reading
-from subspace_fl.config.run_config import items, key_name
+from subspace_fl.config.keys import Reading, items
+from subspace_fl.config.run_config import key_name
 from subspace_fl.data.sources import Source
 from subspace_fl.tasks.base.columns import Header
 

@@ -15,10 +15,11 @@ from zipfile import BadZipFile
 
 from subspace_fl.common.batching import BATCH_ROWS
 from subspace_fl.common.errors import DataError, WholeFileError, listing, suggest
-from subspace_fl.common.paths import DATA_SUFFIXES, is_hub_id
+from subspace_fl.common.paths import DATA_SUFFIXES, PROSE_SUFFIXES, is_hub_id
 from subspace_fl.config.keys import DEMO, Datasets
 from subspace_fl.data.chunks import Chunk, UsedColumns, is_blank
 from subspace_fl.data.json_files import read_json
+from subspace_fl.data.prose import read_prose
 from subspace_fl.data.tables import read_table, read_workbook
 
 DEMO_FILE = Path(__file__).with_name("demo.toml")
@@ -34,6 +35,10 @@ class Source:
     def has_splits(self) -> bool:
         on_hub = self.location != DEMO and not Path(self.location).is_absolute()
         return on_hub or Path(self.location, "dataset_dict.json").is_file()
+
+    @property
+    def is_prose(self) -> bool:
+        return self.location.lower().endswith(PROSE_SUFFIXES)
 
     def digest(self) -> str:
         """Changes when the content does."""
@@ -77,8 +82,12 @@ class Source:
         else:
             opener: Any = gzip.open if name.endswith(".gz") else open
             with opener(self._file, "rt", encoding=encoding, newline="") as file:
-                is_table = name.removesuffix(".gz").endswith((".csv", ".tsv"))
-                yield from read_table(file, used) if is_table else read_json(file)
+                if self.is_prose:
+                    yield from read_prose(file, self._file.name, used)
+                elif name.removesuffix(".gz").endswith((".csv", ".tsv")):
+                    yield from read_table(file, used)
+                else:
+                    yield from read_json(file)
 
     @property
     def _file(self) -> Path | None:
@@ -126,11 +135,7 @@ class Source:
             batches = file.iter_batches(BATCH_ROWS, columns=names)
         else:
             batches = self._dataset.select_columns(names).with_format("arrow").iter(BATCH_ROWS)
-        classes = {
-            name: feature["names"]
-            for name, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
+        classes = {name: own for name in features if (own := _class_names(features[name]))}
         first = 1
         for batch in batches:
             rows = enumerate(
@@ -138,6 +143,16 @@ class Source:
             )
             yield Chunk(header, {n: cells for n, cells in rows if not is_blank(cells)}, classes)
             first += len(batch)
+
+
+def _class_names(feature: Any) -> list[str]:
+    """Of a `ClassLabel`, or of a list of them."""
+    if isinstance(feature, list):
+        return _class_names(feature[0])
+    if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        return feature["names"]
+    is_list = isinstance(feature, dict) and {"_type", "feature"} <= feature.keys()
+    return _class_names(feature["feature"]) if is_list else []
 
 
 def training_sources(datasets: Datasets) -> list[Source]:
@@ -167,6 +182,8 @@ def find_sources(location: str, subset: str = "", split: str = "train") -> list[
     if path.is_dir():
         files = [file for file in path.iterdir() if _is_data(file)]
         files = [file for file in files if not file.name.startswith((".", "~$"))]  # Excel's lock
+        tables = [file for file in files if not Source(file.name).is_prose]
+        files = tables or files  # beside tables, a .txt file is a note or a list of labels
     else:
         files = [path] if path.exists() else list(map(Path, glob.glob(location)))
     if not files:

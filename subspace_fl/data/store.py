@@ -4,8 +4,7 @@ import hashlib
 import json
 import os
 import weakref
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +14,11 @@ import numpy as np
 
 from subspace_fl.common.cache import cached
 from subspace_fl.common.errors import DataError, suggest
-from subspace_fl.data.reader import Numbered, Reader
+from subspace_fl.data.reader import Reader
 from subspace_fl.data.sources import Source
+from subspace_fl.data.store_writer import StoreWriter, unpack
 from subspace_fl.model.forward import Example
 from subspace_fl.tasks.base import Task, classes
-from subspace_fl.tasks.base.rows import input_hash, text_hash
 
 UNKNOWN = -1  # the target of a row whose label is not one of the run's
 
@@ -31,6 +30,8 @@ class Rows(Sequence[Example]):
     store: "Store"
     targets: np.ndarray
     indices: np.ndarray
+    classes: np.ndarray  # the run's number for each of the store's labels
+    values: np.ndarray  # for each of the store's rows, or for none
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -43,7 +44,9 @@ class Rows(Sequence[Example]):
         if isinstance(position, slice | np.ndarray):
             return replace(self, indices=self.indices[position])
         index = self.indices[position]
-        return Example(*self.store.tokens(index), int(self.targets[index]))
+        ids, marks, _, _, tags, _ = self.store.read(index)
+        value = float(self.values[index]) if len(self.values) else 0.0
+        return Example(ids, marks, int(self.targets[index]), False, self.classes[tags], value)
 
     @property
     def hashes(self) -> np.ndarray:
@@ -63,39 +66,67 @@ class Rows(Sequence[Example]):
         return self[self.targets[self.indices] != UNKNOWN]
 
     def class_counts(self, classes: int) -> np.ndarray:
-        return np.bincount(self.targets[self.indices], minlength=classes)
+        """How many rows have each class."""
+        found = self.targets[self.indices] if classes else self.indices[:0]
+        if self.store.has_tags:
+            rows, codes = self.store.tagged
+            found = self.classes[codes[np.isin(rows, self.indices)]]
+        return np.bincount(found[found != UNKNOWN], minlength=classes)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """How many examples each row is in training: one, or else its windows."""
+        windows = self.store.windows
+        return windows[self.indices] if len(windows) else np.ones(len(self), int)
+
+    def examples(self, task: Task) -> Sequence[Example]:
+        return Windows(self, task) if task.windowed else self
+
+
+class Windows(Sequence[Example]):
+    """Without these, a few long documents would be a few steps of training."""
+
+    def __init__(self, rows: Rows, task: Task) -> None:
+        self._rows, self._task = rows, task
+        self._starts = np.cumsum([0, *rows.sizes])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, position: Any) -> Any:
+        row = int(np.searchsorted(self._starts, position, "right")) - 1
+        return self._task.pieces(self._rows[row])[position - self._starts[row]]
 
 
 class Store:
     """`groups` holds each row's place in `group_names`: its `partition-by` value, file or label."""
 
     def __init__(self, folder: Path, digest: str) -> None:
-        self.digest = digest
+        self.digest, self.name = digest, folder.name  # of the sources, and of their tokens
         self.about: dict[str, Any] = json.loads((folder / "about.json").read_text("utf-8"))
         with np.load(folder / "index.npz") as index:
             self._offsets, self._targets = index["offsets"], index["targets"]
             self.groups: np.ndarray = index["groups"]
             self.hashes: np.ndarray = index["hashes"]
             self.people: np.ndarray = index["people"]  # a hash for each row, or none at all
+            self._values, self.windows = index["values"], index["windows"]  # likewise
+            self.tagged: np.ndarray = index["tagged"].reshape(-1, 2).T
+        self.has_tags: bool = self.about["has-tags"]
         self.group_names: list[str] = self.about["groups"]
         self._file = os.open(folder / "tokens.bin", os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
 
-    def tokens(self, index: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """A row's ids and marks. Its record is: how many sequences, their lengths, ids, marks."""
+    def read(self, index: int) -> Example:
         start, end = self._offsets[index : index + 2]
         # Read, not mapped: mapped pages would count as this process's memory.
-        record = np.frombuffer(os.pread(self._file, end - start, start), "<i4")
-        count = record[0]
-        ends = np.tile(record[1 : 1 + count], 2).cumsum()
-        parts = np.split(record[1 + count :], ends[:-1])
-        return parts[:count], parts[count:]
+        return unpack(os.pread(self._file, end - start, start))
 
     def found_labels(self) -> list[str]:
         if self.about["classes"] or not self.about["labels"]:
             return self.about["classes"]
-        counts = np.bincount(self._targets).tolist()
-        return classes.discover(dict(zip(self.about["labels"], counts, strict=True)))
+        counts = np.bincount(self.tagged[1] if self.has_tags else self._targets).tolist()
+        found = dict(zip(self.about["labels"], counts, strict=True))
+        return classes.discover(found, in_lists=self.has_tags)
 
     def rows(self, labels: Sequence[str], *, strict: bool = True) -> Rows:
         """All rows. Classes are numbered by their place in `labels`."""
@@ -107,8 +138,9 @@ class Store:
                 f"{found[label]}: the label {label!r} is not one of the run's {len(labels)} "
                 f"labels. {suggest(label, labels)}"
             )
-        numbers = np.array([UNKNOWN if place is None else place for place in places])
-        return Rows(self, numbers[targets] if found else targets, np.arange(len(targets)))
+        numbers = np.array([UNKNOWN if place is None else place for place in places], int)
+        targets = numbers[targets] if found and not self.has_tags else targets
+        return Rows(self, targets, np.arange(len(targets)), numbers, self._values)
 
 
 def open_store(
@@ -124,78 +156,9 @@ def open_store(
     recorded = [source.format_2_digest() for source in sources] if legacy else content
     digest = hashlib.sha256("".join(recorded).encode()).hexdigest()
     columns = reader.group_column, reader.needs_group, reader.unit_column
-    reading = reader.task, replace(reader.reading, labels=()), columns, by_file, legacy
+    kept = reader.reading if reader.sealed else replace(reader.reading, labels=())
+    reading = reader.task, kept, columns, by_file, legacy, reader.sealed
     subject = sources, reading, task.tokenizer.name_or_path, task.max_length
 
-    def build(folder: Path) -> None:
-        _write(folder, sources, reader, task, by_file, legacy)
-
+    build = partial(StoreWriter(reader, task, by_file=by_file, legacy=legacy).write, sources)
     return cached(subject, (content, task.digest()), build, partial(Store, digest=digest))
-
-
-def _write(
-    folder: Path, sources: Sequence[Source], reader: Reader, task: Task, by_file: bool, legacy: bool
-) -> None:
-    offsets, targets, groups, hashes = array("q", [0]), array("i"), array("i"), array("Q")
-    people = array("Q")
-    label_codes: dict[str, int] = {}
-    first_seen: dict[str, str] = {}
-    group_codes: dict[str, int] = {}
-    truncated = 0
-    with (folder / "tokens.bin").open("wb") as file:
-        for source in sources:
-            for (number, row, group, person, _), example in encode(source, reader, task):
-                target = example.target
-                if row.label:
-                    target = label_codes.setdefault(row.label.casefold(), len(label_codes))
-                    if target == len(first_seen):
-                        first_seen[row.label] = f"{source.location}, row {number}"
-                    if target >= classes.MAX_CLASSES:
-                        raise DataError(
-                            f"{source.location} has over {classes.MAX_CLASSES:,} labels, which "
-                            "looks like ids or scores and not like classes. Check label-column."
-                        )
-                    if not reader.group_column:
-                        group = (str.casefold if legacy else classes.class_key)(row.label)
-                lengths = [len(example.ids), *map(len, example.ids)]
-                record = np.concatenate([lengths, *example.ids, *example.marks]).astype("<i4")
-                offsets.append(offsets[-1] + file.write(record.tobytes()))
-                targets.append(target)
-                hashes.append(input_hash(row))
-                if person:
-                    people.append(text_hash(classes.class_key(person)))
-                groups.append(
-                    group_codes.setdefault(source.location if by_file else group, len(group_codes))
-                )
-                truncated += example.truncated
-    if not targets:
-        raise DataError(f"{sources[0].location} has no usable rows. {reader.first_skipped}".strip())
-
-    names = sorted(group_codes, key=classes.natural_order)
-    places = np.argsort([group_codes[name] for name in names]).astype(np.int32)
-    index: dict[str, Any] = {"offsets": offsets, "targets": targets, "hashes": hashes}
-    np.savez(folder / "index.npz", groups=places[np.asarray(groups)], people=people, **index)
-    about = {
-        "labels": first_seen,
-        "classes": list(reader.classes) if first_seen else [],
-        "groups": names,
-        "columns": reader.columns,
-        "truncated": truncated,
-        "skipped": reader.skipped,
-        "first-skipped": reader.first_skipped,
-    }
-    (folder / "about.json").write_text(json.dumps(about), "utf-8")
-
-
-def encode(source: Source, reader: Reader, task: Task) -> Iterator[tuple[Numbered, Example]]:
-    for entries in reader.entries(source):
-        try:
-            encoded = task.encode([entry.row for entry in entries])
-        except DataError:  # again one at a time, to name the row
-            for entry in entries:
-                try:
-                    yield entry, task.encode([entry.row])[0]
-                except DataError as error:
-                    reader.reject(source, entry.number, error)
-        else:
-            yield from zip(entries, encoded, strict=True)

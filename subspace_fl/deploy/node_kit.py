@@ -82,15 +82,16 @@ def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> None
     """Read every row now, so that no run waits for a node whose file cannot be used."""
     from subspace_fl.data.reader import Reader
     from subspace_fl.data.sources import evaluation_sources, training_sources
+    from subspace_fl.tasks import task_class
 
     config = parse(settings)
     sources = training_sources(config.datasets)
     reader = Reader.for_sources(config, sources)
-    rows, people, labels = 0, set(), set()
+    rows, people, labels = 0, set(), set[str]()
     for entry in reader.every_entry(sources):
         rows += 1
         people.add(entry.person)
-        labels.add(entry.row.label)
+        labels.update(task_class(reader.task).classes_in(entry.row))
     held_out = sum(1 for _ in reader.every_entry(evaluation_sources(config.datasets)))
     if not rows:
         raise UserError(

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import fields
@@ -11,6 +10,7 @@ from typing import Any
 
 import tomli_w
 
+from subspace_fl import experiment
 from subspace_fl.client import record
 from subspace_fl.client.home import Home
 from subspace_fl.client.ledger import Ledger
@@ -21,10 +21,9 @@ from subspace_fl.config.keys import Policy, Reading
 from subspace_fl.config.run_config import Config, key_name, keys_that, read_toml
 from subspace_fl.data.reader import Reader
 from subspace_fl.data.sources import training_sources
+from subspace_fl.data.store_writer import person_hash
 from subspace_fl.deploy import node_kit, server_kit
 from subspace_fl.deploy.submit import submit
-from subspace_fl.tasks.base import classes
-from subspace_fl.tasks.base.rows import text_hash
 from subspace_fl.transport import launcher
 from subspace_fl.transport.launcher import Service
 
@@ -126,16 +125,13 @@ def _deal_rows(config: Config, targets: Sequence[Path]) -> dict[str, Any]:
     """Deal the config's rows to the files in turn. Returns the keys that a deployed run takes."""
     sources = training_sources(config.datasets)
     reader = Reader.for_sources(config, sources)
-    labels: Counter[str] = Counter()
     with ExitStack() as stack:
         opened = [stack.enter_context(target.open("w")) for target in targets]
         for index, (_, row, _, person, _) in enumerate(reader.every_entry(sources)):
-            place = text_hash(classes.class_key(person)) if person else index
+            place = person_hash(person) if person else index
             columns = row.as_columns() | ({PERSON: person} if person else {})
             opened[place % len(opened)].write(json.dumps(columns) + "\n")
-            if row.label:
-                labels[row.label] += 1
     dealt = {*keys_that(Policy.SIMULATED), *(key_name(key.name) for key in fields(Reading))}
     keys = {key: value for key, value in config.given.items() if key not in dealt}
-    names = config.reading.labels or classes.discover(labels)
-    return keys | {"task": reader.task, "labels": json.dumps(names) if names else ""}
+    settled = experiment.prepare(config)[0].config.as_dict()
+    return keys | {key: settled[key] for key in ("task", "labels", "label-range")}

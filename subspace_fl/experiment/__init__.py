@@ -68,7 +68,10 @@ def prepare(
         add_classes=add_classes,
         sealed=on_a_node and config.privacy.is_on,
     )
-    return _recipe(config, replace(task, labels=tuple(data.labels)), history), data
+    if task.has_values and not config.loss.label_range and not on_a_node:
+        config = config.replace(label_range=data.value_range())
+    task = replace(task, labels=tuple(data.labels), loss=config.loss)
+    return _recipe(config, task, history), data
 
 
 def settle(config: Config, history: History | None = None) -> Recipe:
@@ -85,17 +88,22 @@ def _task(config: Config, history: History) -> Task:
         )
     if config.answers.max_new_tokens and not kind.generates:
         raise UserError(f"max-new-tokens is set, but {config.basics.task} generates no text.")
+    if config.loss.label_range and not kind.has_values:
+        raise UserError(f"label-range is set, but {config.basics.task} is no regression.")
     base = open_pretrained(config.basics.model)
+    kind = kind.for_model(base)
     base.model_class(kind.auto_class(base))  # fails now if the model cannot do the task
     tokenizer = kind.tokenizer_for(base, legacy=history.legacy)
     length = base.max_length(config.basics.max_length)
-    return kind(tokenizer, length, base.causal, base.stop_ids, labels, config.answers)
+    return kind(tokenizer, length, base.causal, base.stop_ids, labels, config.answers, config.loss)
 
 
 def _recipe(config: Config, task: Task, history: History) -> Recipe:
     base = open_pretrained(config.basics.model)
+    if task.has_values and not config.loss.label_range:
+        raise UserError("A deployed regression needs label-range, such as '0,5'.")
     if config.privacy.is_on:
-        privacy.check(config, history, has_head=task.has_classes or not task.causal)
+        privacy.check(config, history, has_head=not task.auto_class(base).endswith("LM"))
         config = config.replace(**privacy.defaults(config, task, base.text_config.hidden_size))
     found: dict[str, Any] = {"labels": task.labels, "max_length": task.max_length}
     found["pooling"] = _pooling(config, task, base)
@@ -108,7 +116,7 @@ def _recipe(config: Config, task: Task, history: History) -> Recipe:
     model = ModelSpec(
         model=config.basics.model,
         auto_class=task.auto_class(base),
-        num_labels=len(task.labels),
+        num_labels=task.outputs,
         machine=config.machine,
         target_modules=lora.target_modules,
         lora_dropout=lora.lora_dropout,
@@ -120,9 +128,13 @@ def _recipe(config: Config, task: Task, history: History) -> Recipe:
 
 
 def _pooling(config: Config, task: Task, base: Pretrained) -> str:
-    possible = task.has_classes and pooling.is_possible(base.config)
+    auto_class = task.auto_class(base)
+    possible = auto_class.endswith("ForSequenceClassification") and pooling.is_possible(base.config)
     if config.lora.pooling == "auto":  # a saved classifier was trained on the model's own
-        return "mean" if possible and config.privacy.is_on and not base.classes else "model"
+        is_new = not base.classes(auto_class)
+        return "mean" if possible and is_new and config.privacy.is_on else "model"
     if config.lora.pooling == "mean" and not possible:
-        raise UserError("pooling='mean' is for classification with a model of the type bert.")
+        raise UserError(
+            "pooling='mean' is for a head on a whole text, with a model of the type bert."
+        )
     return config.lora.pooling

@@ -23,6 +23,8 @@ def log_data(recipe: Recipe, data: FederatedData) -> None:
         log.warning("%10s %s", "", note)
     if data.labels:
         _log_classes(data)
+    if recipe.task.has_values:
+        log.info("%-10s most lie from %s to %s", "numbers", *recipe.task.loss.label_range)
     if recipe.task.answers.answer_pattern and not recipe.task.answers.max_new_tokens:
         log.warning("%-10s answer-pattern is not used while max-new-tokens is 0", "answers")
 
@@ -50,7 +52,7 @@ def log_clients(recipe: Recipe, data: FederatedData) -> None:
     if config.privacy.privacy_unit_column and (roamers := data.count_roamers()):
         log.warning("%10s %d people have rows at several clients, and spend ε at each", "", roamers)
     if strays := data.count_strays():
-        how = "by their labels" if data.labels else "at random"
+        how = "by their labels" if data.has_one_class else "at random"
         log.warning(
             "%10s %d evaluation rows are no client's own, and are dealt %s", "", strays, how
         )
@@ -68,7 +70,7 @@ def _log_classes(data: FederatedData) -> None:
     where = dict(
         zip(classes.places(list(first_seen), data.labels), first_seen.values(), strict=True)
     )
-    doubts = classes.doubts(counts)
+    doubts = classes.doubts(counts) if data.has_one_class else {}
     for name, doubt in list(doubts.items())[:DOUBTS_SHOWN]:
         log.warning("%10s suspicious: %r %s (%s)", "", name, doubt, where[data.labels.index(name)])
     if len(doubts) > DOUBTS_SHOWN:
@@ -84,6 +86,8 @@ def log_store(title: str, location: str, store: Store, max_length: int) -> None:
     log.info("%-10s %s: %s rows; %s", title, location, f"{len(store.groups):,}", columns)
     if about["truncated"]:
         log.info("%10s %d rows are truncated to %d tokens", "", about["truncated"], max_length)
+    if long := int((store.windows > 1).sum()):
+        log.info("%10s %d rows are divided into windows of %d tokens", "", long, max_length)
     if about["skipped"]:
         log.warning(
             "%10s %d bad rows skipped, such as %s", "", about["skipped"], about["first-skipped"]

@@ -21,12 +21,14 @@ ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}  # relative, through a wh
 
 
 class Example(NamedTuple):
-    """A tokenised row: one sequence, or one for each choice or each separately prompted answer."""
+    """A tokenised row: one sequence, or one for each choice, answer or window."""
 
     ids: list[np.ndarray]
     marks: list[np.ndarray]  # per token: its type for a head, or 1 where a causal model is scored
     target: int = 0  # the right class or choice
     truncated: bool = False
+    tags: np.ndarray = np.zeros(0, int)  # several classes: the row's, or one for each word
+    value: float = 0.0  # the right number, or what the run's reference model gave the row
 
 
 class Scorer(Protocol):
@@ -108,7 +110,7 @@ class Forward:
         return may_share
 
     def head_logits(self, examples: Sequence[Example]) -> Tensor:
-        """The head's output for each sequence: (sequences, outputs)."""
+        """The head's output for each sequence, or each padded token: (sequences, ..., outputs)."""
         return self._run(self._head, examples, *self._grids(examples)).float()
 
     def marked_log_probs(self, examples: Sequence[Example]) -> Tensor:
@@ -123,8 +125,7 @@ class Forward:
             log_probs = target_log_probs(output, self._vocabulary, targets)
         else:
             log_probs = -cross_entropy(output.float(), targets, reduction="none")
-        # Summing rows of a grid is deterministic on CUDA, which adding by index is not.
-        return log_probs.new_zeros(ids.size).index_copy(0, reads, log_probs).view(ids.shape).sum(1)
+        return sum_by_row(log_probs, reads, ids.shape)
 
     def _cost(self, example: Example, padded_length: int) -> int:
         return self.tokens(example) if self._packs else padded_length * len(example.ids)
@@ -177,3 +178,8 @@ class Forward:
         if self._packs:
             return self._model.base_model(**inputs, use_cache=False).last_hidden_state
         return self._model(**inputs, use_cache=False).logits
+
+
+def sum_by_row(values: Tensor, places: Tensor, shape: Sequence[int]) -> Tensor:
+    """Of values at these flat places in a grid. Adding by index is not deterministic on CUDA."""
+    return values.new_zeros(shape[0] * shape[1]).index_copy(0, places, values).view(*shape).sum(1)

@@ -113,7 +113,7 @@ def load_base(base: Pretrained, spec: ModelSpec, device: torch.device) -> tuple[
     """
     skeleton = _skeleton(base, spec)
     dtype = hardware.choose_dtype(spec.machine.precision, device, skeleton.num_parameters())
-    config = _config(base, spec, len(base.classes) or spec.num_labels)
+    config = _config(base, spec, len(base.classes(spec.auto_class)) or spec.num_labels)
     settings = {}
     if spec.machine.quantize:
         if importlib.util.find_spec("bitsandbytes") is None:
@@ -167,7 +167,7 @@ def _config(base: Pretrained, spec: ModelSpec, num_labels: int) -> Any:
     config = base.config_for(spec.auto_class)
     text_config = config.get_text_config()
     if num_labels:
-        config.num_labels, config.problem_type = num_labels, "single_label_classification"
+        config.num_labels, config.problem_type = num_labels, None  # tasks have the loss
         if base.causal:  # these heads find a row's last token by the pad token
             config.pad_token_id = text_config.pad_token_id = base.tokenizer.pad_token_id
     if not spec.model_dropout:

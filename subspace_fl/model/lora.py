@@ -26,8 +26,14 @@ from subspace_fl.model.loading import (
 )
 from subspace_fl.model.pretrained import open_pretrained
 from subspace_fl.model.stacks import FactorStacks, gradient_of
+from subspace_fl.model.two_sided import TwoSided
 
 PEFT_PREFIX = "base_model.model."
+PEFT_TASKS = {
+    "AutoModelForCausalLM": "CAUSAL_LM",
+    "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
+    "AutoModelForTokenClassification": "TOKEN_CLS",
+}
 
 
 class LoraModel:
@@ -39,17 +45,17 @@ class LoraModel:
         base, self._missing = load_base(self.pretrained, spec, self.device)
         self.dtype: torch.dtype = base.dtype
         self.saved_output: Adapter = {}  # the base model's own, with a row for each of its classes
+        self.saved_classes = self.pretrained.classes(spec.auto_class)
         self.output_names: list[str] = []  # a classifier's last weight, and then its bias
         if spec.num_labels:
             output = replace_output(base, spec.num_labels)
             self.output_names = [PEFT_PREFIX + name for name in output]
-            has_own = self.pretrained.classes and not self._missing & output.keys()
+            has_own = self.saved_classes and not self._missing & output.keys()
             if has_own and not spec.mean_pooling:
                 self.saved_output = {PEFT_PREFIX + name: tensor for name, tensor in output.items()}
             self._missing |= output.keys()
         self._targets = lora_targets(base, spec)
         self._heads = head_modules(base)
-        self._task_type = "CAUSAL_LM" if base.can_generate() else "SEQ_CLS"
         self._conv1d = isinstance(base.get_submodule(self._targets[0]), Conv1D)
         self._draw_missing_backbone(base)
         self.fingerprint = fingerprint.take(base.base_model, self.pretrained.tokenizer)
@@ -82,7 +88,7 @@ class LoraModel:
             graphs, self.path = Graphs(base, self.pretrained.positions), f"{self.path}, CUDA graphs"
         # Whether rows in one pass are known not to touch, and each layer's tokens to be theirs.
         self.keeps_rows_apart = packs and can_record(base.config) and not spec.machine.quantize
-        self.forward = Forward(
+        self.forward = (TwoSided if base.config.is_encoder_decoder else Forward)(
             base,
             self.pretrained.tokenizer,
             max_tokens=spec.machine.max_tokens_per_pass,
@@ -127,7 +133,7 @@ class LoraModel:
     def _lora_config(self, rank: int, lora_alpha: float) -> LoraConfig:
         return LoraConfig(
             base_model_name_or_path=None,
-            task_type=self._task_type,
+            task_type=PEFT_TASKS.get(self.spec.auto_class, "SEQ_CLS"),
             r=rank,
             lora_alpha=lora_alpha,
             lora_dropout=self.spec.lora_dropout,

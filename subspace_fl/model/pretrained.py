@@ -28,7 +28,8 @@ class Pretrained:
     def causal(self) -> bool:
         """BERT and its kin have a causal class too, but were not trained as one."""
         masked = self.config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        return not masked or getattr(self.config, "is_decoder", False)
+        decodes = not masked or getattr(self.config, "is_decoder", False)
+        return decodes and not self.config.is_encoder_decoder
 
     @property
     def text_config(self) -> Any:
@@ -41,12 +42,20 @@ class Pretrained:
         both_ways = getattr(self.text_config, "use_bidirectional_attention", None) in (True, "all")
         return both_ways or getattr(self.text_config, "is_causal", None) is False
 
-    @property
-    def classes(self) -> list[str]:
-        """The names of its classifier's outputs, if it is saved with one."""
+    def classes(self, auto_class: str) -> list[str]:
+        """The names of its classifier's outputs, if it is saved with one of this kind."""
         kinds = self.config.architectures or ()
-        has_head = any(kind.endswith("ForSequenceClassification") for kind in kinds)
+        has_head = any(kind.endswith(auto_class.removeprefix("AutoModel")) for kind in kinds)
         return [name for _, name in sorted(self.config.id2label.items())] if has_head else []
+
+    @cached_property
+    def word_tokenizer(self) -> Any:
+        """One that gives a word alone the tokens that it has after a space."""
+        tokenizer = AutoTokenizer.from_pretrained(
+            self.name, add_prefix_space=True, trust_remote_code=False
+        )
+        tokenizer.pad_token = self.tokenizer.pad_token
+        return tokenizer
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
@@ -108,8 +117,6 @@ def open_pretrained(name: str) -> Pretrained:
         raise UserError(
             f"model {name!r} is not a loadable model {kind}: {str(error).strip().splitlines()[0]}"
         ) from error
-    if config.is_encoder_decoder:
-        raise UserError(f"{name} is an encoder-decoder model. Use an encoder or a causal model.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"model {name!r} has no tokenizer files. Save its tokenizer beside it.")
     if tokenizer.pad_token is None:

@@ -10,9 +10,11 @@ from typing import Any
 
 from subspace_fl.common import files
 from subspace_fl.runs.folder import RunFolder
-from subspace_fl.runs.gain import SCORES, Gain, scores_in
+from subspace_fl.runs.gain import HEADLINES, SCORES, Gain, headline, scores_in
 
 YARDSTICKS = ("centralized", "local-only", "personal")
+RANKED = (*HEADLINES, "loss")
+VALIDATED = [f"validation_{key}" for key in RANKED]
 MANIFEST = "comparison.json"
 Curve = list[dict[str, Any]]  # a run's metrics by round
 Views = tuple[dict[str, float], dict[str, float]]  # scores on own rows, and on everyone's
@@ -39,7 +41,7 @@ def read_curve(path: Path) -> Curve:
     if RunFolder(path).started or not curves:
         return curves[0] if curves else []
     finals = [curve[-1] for curve in curves if curve and "loss" in curve[-1]]
-    keys = (*SCORES, "validation_loss", "validation_accuracy")
+    keys = (*SCORES, *VALIDATED)
     return [{"round": 0, **_means(finals, keys)}]
 
 
@@ -56,7 +58,7 @@ def read_sites(path: Path) -> dict[str, Views]:
 
 def validation_rank(row: dict[str, Any]) -> tuple[float, float]:
     """Larger is better. Never looks at the rows that are reported."""
-    return row.get("validation_accuracy", 0), -row["validation_loss"]
+    return sum(row.get(f"validation_{key}", 0) for key in HEADLINES), -row["validation_loss"]
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class Comparison:
                 Result(name, yardstick, row["varied"], row["tuned"], folders, curves, finals, sites)
             )
         self.featured = featured([row.name for row in self.rows if not row.yardstick])
-        self.metric = "accuracy" if any(row.values("accuracy") for row in self.rows) else "loss"
+        self.metric = headline(final for row in self.rows for final in row.finals.values())
 
     def gains(self) -> dict[str, dict[str, Gain]]:
         """For each combination of varied values: what each site gained, with each seed."""
@@ -150,12 +152,12 @@ def _means(rows: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, 
 
 def _finals(path: Path, curve: Curve, sites: Mapping[str, Views]) -> dict[str, float]:
     finals = _means(curve[-1:], (*SCORES, "epsilon"))
-    on_own_rows = _means([own for own, _ in sites.values()], ("accuracy", "loss"))
+    on_own_rows = _means([own for own, _ in sites.values()], RANKED)
     finals |= {f"own_{key}": mean for key, mean in on_own_rows.items()}
     validated = [row for row in curve if "validation_loss" in row]
     if len(validated) > 1:
         best = max(validated, key=validation_rank)
-        finals |= {f"best_{key}": best[key] for key in ("loss", "accuracy") if key in best}
+        finals |= {f"best_{key}": best[key] for key in RANKED if key in best}
     folders = run_folders(path)
     if len(folders[0].about["split"]["clients"]) > 1:  # else nothing is combined or sent
         finals |= _means(curve, ("basis_overlap", "update_cancellation_ratio", "client_drift"))

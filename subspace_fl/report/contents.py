@@ -11,6 +11,7 @@ from subspace_fl.report.comparison import Comparison, Result, describe, run_fold
 from subspace_fl.report.curves import Series
 from subspace_fl.report.page import Page, Section
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.gain import headline
 
 # key: (axis label, how to read it)
 GEOMETRY = {
@@ -150,11 +151,8 @@ def _learning(page: Page, series: Sequence[Series], sending: Sequence[Series] = 
     page.sections.append(Section("Learning"))
     banded = any(len(line.curves) > 1 for line in series)
     bands = "; bands are one standard deviation over seeds." if banded else "."
-    has_accuracy = any(
-        "accuracy" in row for line in series for curve in line.curves for row in curve
-    )
-    metric = "accuracy" if has_accuracy else "loss"
-    for key, reading in (("accuracy", "Higher"), ("loss", "Lower")):
+    metric = headline(row for line in series for curve in line.curves for row in curve)
+    for key, reading in {metric: "Higher", "loss": "Lower"}.items():
         draw = partial(curves.by_round, [(line, key) for line in series], key)
         page.figure(key, draw, f"{reading} is better, on rows that no client trained on{bands}")
     draw = partial(

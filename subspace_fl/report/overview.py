@@ -7,12 +7,11 @@ from subspace_fl.common import files
 from subspace_fl.report import layout, sites
 from subspace_fl.report.page import Section
 from subspace_fl.runs.folder import RunFolder
-from subspace_fl.runs.gain import SCORES, Gain, read_gain
+from subspace_fl.runs.gain import NAMES, SCORES, Gain, headline, read_gain
 from subspace_fl.runs.guarantee import guarantee
 
 WEAKEST_SHOWN, SITES_SHOWN = 10, 100
 LONGEST_ANSWER = 300
-NAMES = {"macro_f1": "macro F1", "exact_match": "exact match", "rouge_l": "ROUGE-L"}
 Row = Mapping[str, Any]  # of metrics
 
 
@@ -45,7 +44,9 @@ def each_site(folder: RunFolder) -> Section:
     if not (by_client := last_scores(folder).get("by_client")):
         return Section("Each site")
     keys = [key for key in SCORES if any(key in own for own in by_client.values())]
-    worst_first = sorted(by_client.items(), key=lambda e: (e[1].get("accuracy", 0), -e[1]["loss"]))
+    metric = headline(by_client.values())
+    sign = -1 if metric == "loss" else 1
+    worst_first = sorted(by_client.items(), key=lambda entry: sign * entry[1].get(metric, 0))
     lines = [
         [name, f"{own['rows']:.0f}", *(_figure(own, key) for key in keys)]
         for name, own in worst_first[:SITES_SHOWN]
@@ -74,7 +75,7 @@ def weak_classes(folder: RunFolder, whose: str = "") -> list[Section]:
     if "loss_noise" in scored and "macro_f1" not in scored:
         note += " The privacy noise hides the classes that have few held-out rows."
     classes = [["class", "rows", "recall", "precision", "F1"], *lines] if lines else []
-    pairs = [[c["label"], c["predicted"], str(c["rows"])] for c in scored["confusions"]]
+    pairs = [[c["label"], c["predicted"], str(c["rows"])] for c in scored.get("confusions", ())]
     confusions = [["class", "taken for", "rows"], *pairs] if pairs else []
     return [
         Section(f"Weak classes{whose}", classes, note),

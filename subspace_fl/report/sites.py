@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from subspace_fl.report.layout import aligned, without_empty_columns
-from subspace_fl.runs.gain import MODELS, Gain
+from subspace_fl.runs.gain import MODELS, Gain, headline
 
 Z = 1.96
+SHARES = ("accuracy", "reward_accuracy")  # of the rows, and so with a known interval
 VIEWS = {"own": "own rows", "everyone": "everyone's"}
 
 
@@ -20,7 +21,7 @@ def cells(gains: Mapping[str, Gain]) -> list[list[str]]:
         for view, model in ((view, model) for view in VIEWS for model in MODELS):
             score = getattr(gain, view).get(model, {}).get(metric)
             line.append("" if score is None else f"{score:.3f}")
-            if score is not None and (view, model, metric) == ("own", "alone", "accuracy"):
+            if score is not None and (view, model) == ("own", "alone") and metric in SHARES:
                 line[-1] += " [{:.2f}, {:.2f}]".format(*interval(score, gain.rows))
         lines.append(line)
     return without_empty_columns(lines)
@@ -46,7 +47,7 @@ def verdict(gains: Mapping[str, Gain]) -> list[str]:
                 f"{sides.count(1)} of {len(both)} sites and worse at {sides.count(-1)}; its mean "
                 f"{metric} is {ours:.3f} against {alone:.3f}."
             )
-    if sentences and metric == "accuracy":
+    if sentences and metric in SHARES:
         sentences.append("Better and worse mean outside the 95% interval of the accuracy alone.")
     return sentences
 
@@ -76,12 +77,12 @@ def interval(accuracy: float, rows: int) -> tuple[float, float]:
 def _side(gain: Gain, model: str, metric: str) -> int:
     """1 if the model is better than training alone, and −1 if it is worse."""
     ours, alone = gain.own[model][metric], gain.own["alone"][metric]
-    if metric == "loss":
-        return (ours < alone) - (ours > alone)
+    if metric not in SHARES:
+        return ((ours > alone) - (ours < alone)) * (-1 if metric == "loss" else 1)
     low, high = interval(alone, gain.rows)
     return (round(ours - high, 9) > 0) - (round(ours - low, 9) < 0)
 
 
 def _metric(gains: Mapping[str, Gain]) -> str:
     scored = (s for gain in gains.values() for s in (*gain.own.values(), *gain.everyone.values()))
-    return "accuracy" if any("accuracy" in scores for scores in scored) else "loss"
+    return headline(scored)

@@ -7,14 +7,19 @@ from subspace_fl.common import files
 from subspace_fl.common.errors import UserError, suggest
 from subspace_fl.report import layout
 from subspace_fl.report.comparison import Comparison, Result, describe
-from subspace_fl.runs.gain import SCORES
+from subspace_fl.runs.gain import HEADLINES, NAMES, SCORES
 
 # key: (heading, decimals, whether the spread over seeds is shown)
 COLUMNS = {
-    "accuracy": ("accuracy", 3, True),
-    "own_accuracy": ("on own rows", 3, True),
-    "best_accuracy": ("best accuracy", 3, True),
+    **{
+        f"{prefix}{key}": (heading.format(NAMES.get(key, key)), 3, True)
+        for key in HEADLINES
+        for prefix, heading in (("", "{}"), ("own_", "on own rows"), ("best_", "best {}"))
+    },
     "macro_f1": ("macro F1", 3, False),
+    "spearman": ("Spearman", 3, False),
+    "rmse": ("RMSE", 3, True),
+    "reward_margin": ("margin", 3, False),
     "exact_match": ("exact match", 3, True),
     "rouge_l": ("ROUGE-L", 3, True),
     "loss": ("loss", 3, True),
@@ -45,7 +50,9 @@ def cells(comparison: Comparison) -> list[list[str]]:
     shown = comparison.columns or [key for key in COLUMNS if key not in hidden]
     lines = [["method", ", ".join(comparison.candidates[0]), "seeds"]]
     lines[0] += [COLUMNS[key][0] for key in shown]
-    lines[0].append(f"{comparison.metric} vs {comparison.baseline} [95%]")
+    lines[0].append(
+        f"{NAMES.get(comparison.metric, comparison.metric)} vs {comparison.baseline} [95%]"
+    )
     for row in comparison.rows:
         tuned = (str(row.tuned.get(key, "-")) for key in comparison.candidates[0])
         line = [row.label, ", ".join(tuned), str(len(row.finals))]

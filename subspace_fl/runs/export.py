@@ -18,6 +18,7 @@ from subspace_fl.runs.serving import TrainedRun
 def export(folder: RunFolder, config: Config, target: Path) -> None:
     as_served = config.replace(fast_path=False, quantize=False, model_dropout=True, epsilon="none")
     run = TrainedRun(folder, as_served)
+    run.model.load(run.saved, config.lora.lora_alpha)
     if config.machine.quantize:
         _round_base_to_four_bits(run.model)
     merged = run.model.peft.merge_and_unload()

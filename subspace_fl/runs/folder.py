@@ -29,6 +29,7 @@ class RunFolder:
         self.metrics_path = self.path / "metrics.jsonl"
         self.checkpoint_path = self.path / "checkpoint.safetensors"
         self.about_path = self.path / "run.json"
+        self.reference_path = self.path / "reference.safetensors"
         self.spent_path = self.path / "spent.json"
         self.trained_rows_path = self.path / "trained-rows.npy"
 

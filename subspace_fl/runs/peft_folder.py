@@ -14,7 +14,8 @@ from subspace_fl.config.run_config import keys_that
 from subspace_fl.experiment import Recipe
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.lora import LoraModel
-from subspace_fl.runs.folder import ADAPTER_WEIGHTS
+from subspace_fl.runs.folder import ADAPTER_WEIGHTS, RunFolder
+from subspace_fl.tasks import task_class
 from subspace_fl.tasks.base import Task
 
 
@@ -39,9 +40,25 @@ def save_tokenizer(folder: Path, task: Task) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def write_weights(folder: Path, model: LoraModel, adapter: Adapter) -> None:
-    tensors = model.pooling_weights() | model.frozen_extras() | adapter
+def write_weights(folder: Path, task: Task, model: LoraModel, adapter: Adapter) -> None:
+    tensors = model.pooling_weights() | model.frozen_extras() | task.as_saved(model, adapter)
     files.write_whole(folder / ADAPTER_WEIGHTS, save(tensors, {"format": "pt"}))
+
+
+def write_reference(folder: RunFolder, reference: Adapter | None) -> None:
+    """An empty one stands for the base model."""
+    if reference is not None:
+        files.write_whole(folder.reference_path, save(reference))
+
+
+def read_reference(folder: RunFolder) -> Adapter | None:
+    """What the run's loss compares with, unless that is the base model."""
+    config = folder.config()
+    if not (config.lora.init_adapter or folder.reference_path.exists()):
+        return None
+    if not task_class(config.basics.task).has_reference:
+        return None
+    return files.read_tensors(folder.reference_path) or None
 
 
 def card_settings(recipe: Recipe, left_off: list[str]) -> dict[str, Any]:
@@ -61,7 +78,7 @@ def write_card(
     protections: list[str],
 ) -> None:
     base, padding = model.spec.model, ""
-    arguments = [repr(base), *[f"num_labels={len(task.labels)}"] * bool(task.labels)]
+    arguments = [repr(base), *[f"num_labels={task.outputs}"] * bool(task.outputs)]
     if not model.module.can_generate():
         arguments.append(
             "ignore_mismatched_sizes=True"

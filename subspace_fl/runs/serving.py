@@ -15,10 +15,12 @@ from subspace_fl.config.run_config import Config
 from subspace_fl.data.reader import Reader
 from subspace_fl.data.sources import Source
 from subspace_fl.data.store import open_store
+from subspace_fl.experiment import reference
 from subspace_fl.experiment.summary import log_store
 from subspace_fl.model import fingerprint
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.runs.folder import RunFolder
+from subspace_fl.runs.peft_folder import read_reference
 from subspace_fl.tasks.base import Wanted
 from subspace_fl.tasks.base.rows import Row
 from subspace_fl.training import scoring
@@ -36,7 +38,8 @@ class TrainedRun:
         base = recipe.model.model
         if not fingerprint.match(self.model.fingerprint, bytes.fromhex(folder.about["base-model"])):
             raise UserError(f"{base} is not the base model that this run was trained on.")
-        self.model.load(self.model.without_pooling(weights), recipe.lora.lora_alpha)
+        self._recipe, self.saved = recipe, self.model.without_pooling(weights)
+        self.model.load(self.task.as_trained(self.model, self.saved), recipe.lora.lora_alpha)
         log.info("%-10s %s, on %s", "model", base, self.model.describe())
 
     def evaluate(self, sources: Sequence[Source]) -> dict[str, Any]:
@@ -45,6 +48,7 @@ class TrainedRun:
         rows = store.rows(self.task.labels)
         if known := np.isin(rows.hashes, self.folder.history().trained_rows).sum():
             log.warning("%10s %d of them were trained on, which inflates the scores", "", known)
+        rows = reference.attach(self._recipe, self.model, rows, read_reference(self.folder))
         sums = scoring.evaluate(self.model, self.task, rows, last=True)
         return {"rows": len(rows), **self.task.metrics(sums)}
 

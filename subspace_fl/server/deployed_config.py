@@ -29,5 +29,5 @@ def for_deployment(config: Config, folder: RunFolder | None = None) -> Config:
     if task == "auto" and labels:
         task = task_with_classes()
     if task == "auto" or (task_class(task).has_classes and len(labels) < 2):
-        raise UserError("A deployed run needs task, and for classification also its labels.")
+        raise UserError("A deployed run needs task, and for one with classes also its labels.")
     return config.replace(task=task, evaluation="federated")

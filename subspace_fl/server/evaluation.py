@@ -9,6 +9,7 @@ from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.keys import Rules
 from subspace_fl.data.federated import FederatedData
+from subspace_fl.experiment import Recipe, reference
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.privacy.accounting import Spent
@@ -83,11 +84,12 @@ class Evaluation:
         if not self._owed:
             return
         required, known = dict.fromkeys(SCORE_SUMS, math.nan), {*SCORE_SUMS, *self.tallies}
-        least = -math.inf if self._account else 0  # noise can make a count negative
+        counts = () if self._account else SCORE_SUMS if self._task.signed_tallies else known
         usable, missing = {}, {}
         for client, reply in sorted(replies.items()):
             sums = required | {key: value for key, value in reply.sums.items() if key in known}
-            if not all(math.isfinite(value) and value >= least for value in sums.values()):
+            is_negative = any(sums.get(name, 0) < 0 for name in counts)  # noise can make one so
+            if is_negative or not all(map(math.isfinite, sums.values())):
                 fault = "NaN, infinity or a negative count in its evaluation"
                 missing[names[client]] = reply.failure or fault
             elif sums["rows"] and sums["count"]:
@@ -130,21 +132,24 @@ class Evaluation:
 
 
 def score_here(
-    model: LoraModel, task: Task, data: FederatedData, rules: Rules, number: int
+    recipe: Recipe, model: LoraModel, data: FederatedData, start: Adapter | None, number: int
 ) -> Scores:
     """A simulation's scores of the loaded adapter in this round, on the rows that no client scores.
 
     The last round's are also by client, each on its own share of the evaluation rows.
     """
+    task, rules = recipe.task, recipe.rules
     scores: Scores = {}
     if rules.evaluation != "federated":
         last = number == rules.num_server_rounds
         owners, names = data.evaluation_sites
-        each = scoring.by_owner(model, task, data.evaluation, owners, last=last)
+        rows = reference.attach(recipe, model, data.evaluation, start)
+        each = scoring.by_owner(model, task, rows, owners, last=last)
         scores = task.metrics(scoring.total(each.values()))
         if last and len(names) > 1:
             scores["by_client"] = by_client(task, {names[k]: sums for k, sums in each.items()})
-    if len(rows := data.validation_rows):
+    if len(data.validation_rows):
+        rows = reference.attach(recipe, model, data.validation_rows, start)
         found = scoring.numbers_in(task.metrics(scoring.evaluate(model, task, rows)))
         scores |= {f"validation_{key}": value for key, value in found.items()}
     return scores

@@ -21,7 +21,13 @@ SHOWN = {
     "loss_noise": "± {:.2f}",
     "accuracy": "accuracy {:.3f}",
     "accuracy_noise": "± {:.3f}",
+    "f1": "F1 {:.3f}",
+    "f1_noise": "± {:.3f}",
     "macro_f1": "macro F1 {:.3f}",
+    "rmse": "RMSE {:.4g}",
+    "pearson": "Pearson {:.3f}",
+    "reward_accuracy": "reward accuracy {:.3f}",
+    "reward_margin": "margin {:.3f}",
     "perplexity": "perplexity {:.2f}",
     "exact_match": "exact match {:.3f}",
     "rouge_l": "ROUGE-L {:.3f}",
@@ -65,7 +71,9 @@ class Recorder:
     def save(self, state: State) -> None:
         """Make a round's result safe, before it is evaluated."""
         write_checkpoint(self._folder.checkpoint_path, state)
-        peft_folder.write_weights(self._folder.adapter_path, self._model, state.adapter)
+        peft_folder.write_weights(
+            self._folder.adapter_path, self._recipe.task, self._model, state.adapter
+        )
 
     def record(self, state: State, scores: dict[str, Any]) -> None:
         row = {"round": state.round, **scores, **state.metrics}
@@ -128,4 +136,4 @@ def _show_weakest(by_class: dict[str, Any]) -> None:
         if recall < 1
     ]
     if weakest:
-        log.info("%-10s rows found: %s", "weakest", ", ".join(weakest))
+        log.info("%-10s found: %s", "weakest", ", ".join(weakest))

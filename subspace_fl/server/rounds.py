@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
@@ -17,7 +18,7 @@ from subspace_fl.server.private import PrivateRun
 from subspace_fl.server.recorder import Recorder
 from subspace_fl.server.screening import screen
 from subspace_fl.transport.clients import Clients
-from subspace_fl.transport.messages import Request, Summing, Total
+from subspace_fl.transport.messages import Reply, Request, Summing, Total
 
 Result = tuple[steps.Outcome, list[str]] | None  # with whose updates it has; None if too few
 
@@ -33,6 +34,7 @@ class Rounds:
     evaluation: Evaluation
     recorder: Recorder
     private: PrivateRun | None = None
+    reference: Adapter | None = None  # goes with every request, since clients keep nothing
     _clock: float = field(init=False)
     _dropped: dict[str, str] = field(init=False)  # in this round: who, and why
 
@@ -65,7 +67,9 @@ class Rounds:
             return None
 
         outcome, names = result
-        metrics = outcome.metrics | (self.private.metrics() if self.private else {})
+        metrics: dict[str, Any] = outcome.metrics | (self.private.metrics() if self.private else {})
+        if self.reference:
+            metrics["bytes_down"] += len(chosen) * sum(t.nbytes for t in self.reference.values())
         adapter, carried = momentum.advance(state, outcome.adapter, self.method, self.rules)
         return State(
             round=state.round + 1,
@@ -88,7 +92,7 @@ class Rounds:
         requests = steps.ask(self.method, state.start, state.round + 1, chosen, clients.ranks)
         joined = self.evaluation.joined_with(requests, present)
         self._charge(joined[chosen[0]])
-        replies = clients.exchange(joined)
+        replies = self._exchange(joined)
         self.evaluation.finish(replies, clients.names)
         updates, unusable = screen(requests, replies, rules.max_update_ratio)
         self._drop(state, {clients.names[client]: reason for client, reason in unusable.items()})
@@ -150,8 +154,12 @@ class Rounds:
             self._dropped |= self._add_up(request, present)[0].failures
         else:
             self._charge(requests[present[0]])
-            self.evaluation.finish(self.clients.exchange(requests), self.clients.names)
+            self.evaluation.finish(self._exchange(requests), self.clients.names)
         return None if self.evaluation.is_owed else state
+
+    def _exchange(self, requests: Mapping[int, Request]) -> dict[int, Reply]:
+        whole = {k: replace(request, reference=self.reference) for k, request in requests.items()}
+        return self.clients.exchange(whole)
 
     def _add_up(
         self, request: Request, chosen: list[int], gradients: Sequence[str] = ()
@@ -159,7 +167,7 @@ class Rounds:
         """The total, its values and its mean movement. Both are empty if there is no total."""
         layout = request.layout(self.evaluation.tallies, gradients)
         self._charge(request)
-        total = self.clients.add_up(request, chosen, layout.size)
+        total = self.clients.add_up(replace(request, reference=self.reference), chosen, layout.size)
         if total.vector is not None and total.vector[0] != len(total.clients):  # each adds a 1
             total = Total(None, [], {"all": "the masks did not cancel"})
         values, movement = ({}, {}) if total.vector is None else layout.decode(total.vector)

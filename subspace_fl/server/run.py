@@ -3,6 +3,7 @@
 import hashlib
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from subspace_fl import experiment
 from subspace_fl.common import paths
@@ -11,6 +12,7 @@ from subspace_fl.common.errors import UserError
 from subspace_fl.config.run_config import Config
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.experiment import privacy, summary
+from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.loading import adapter_sizes
 from subspace_fl.model.lora import ModelSlot
 from subspace_fl.privacy.accounting import Plan
@@ -96,7 +98,9 @@ class Run:
         if not self._saved or all(row["round"] < rounds for row in self.folder.metrics()):
             return False
         peft_folder.write_description(self.folder.adapter_path, self.recipe, self.model)
-        peft_folder.write_weights(self.folder.adapter_path, self.model, self._saved.adapter)
+        peft_folder.write_weights(
+            self.folder.adapter_path, self.recipe.task, self.model, self._saved.adapter
+        )
         log.info("All %d rounds are done already.", rounds)
         return True
 
@@ -106,6 +110,7 @@ class Run:
         if self._only_sums and self.data is None:
             _check_ranks_hide(clients)
         state = self._saved or self._first_state()
+        self._reference = self._find_reference(state)
         recorder = Recorder(
             self.folder,
             recipe,
@@ -115,6 +120,8 @@ class Run:
             unused_keys,
             lambda: self._protections(clients),
         )
+        if not self._saved:
+            peft_folder.write_reference(self.folder, self._reference)
         account = self._account(state) if self.plan else None
         evaluation = Evaluation(
             recipe.rules, recipe.task, self._score_here, recorder.record, account
@@ -131,6 +138,7 @@ class Run:
                 evaluation,
                 recorder,
                 PrivateRun(account, recipe, self.model) if account else None,
+                self._reference or None,
             ).run(state)
         clients.announce(scores_in(self.folder.metrics()[-1]))
 
@@ -167,11 +175,22 @@ class Run:
             adapter = self.method.initialize(adapter)
         return State(0, adapter, steps.no_metrics() | ({"epsilon": 0.0} if self.plan else {}))
 
+    def _find_reference(self, state: State) -> Adapter | None:
+        """A personal model keeps the shared run's, so that their scores can be compared."""
+        start = self.recipe.lora.init_adapter
+        if not (self.recipe.task.has_reference and start):
+            return None
+        if self._saved:
+            return peft_folder.read_reference(self.folder)
+        if self.recipe.schedule.classifier == "personal":
+            return peft_folder.read_reference(RunFolder.open(Path(start))) or {}
+        return state.adapter
+
     def _score_here(self, state: State) -> Scores:
         if self.data is None:
             return {}
         self.model.load(state.adapter, self.recipe.lora.lora_alpha)
-        return score_here(self.model, self.recipe.task, self.data, self.recipe.rules, state.round)
+        return score_here(self.recipe, self.model, self.data, self._reference, state.round)
 
     def _digests(self) -> dict[str, str | None]:
         stores = self.data.stores if self.data else {}

@@ -12,7 +12,8 @@ from subspace_fl.common import files
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError, listing
 from subspace_fl.config.formats import History
-from subspace_fl.config.run_config import Config, items
+from subspace_fl.config.keys import items
+from subspace_fl.config.run_config import Config
 from subspace_fl.model import fingerprint, pooling
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.lora import PEFT_PREFIX, LoraModel

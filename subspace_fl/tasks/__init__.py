@@ -1,7 +1,7 @@
 """A task named `some-name` is the file or folder `some_name` here, with the class `SomeName`."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from subspace_fl.common.errors import DataError
 from subspace_fl.common.paths import modules_in
@@ -20,17 +20,27 @@ def task_with_classes() -> str:
     return next(name for name in modules_in("tasks") if task_class(name).has_classes)
 
 
-def infer_task(names: Sequence[str], reading: Reading) -> str:
+def infer_task(header: Callable[[], Header], reading: Reading) -> str:
     """The likeliest task whose columns are all there. If there is none, the likeliest's error."""
-    fits = {name: task_class(name).fit(Header(names), reading) for name in modules_in("tasks")}
-    errors = []
-    for name in sorted(filter(fits.get, fits), key=fits.__getitem__, reverse=True):
-        try:
-            task_class(name).parser(Header(names), reading, labelled=True)
-        except DataError as error:
-            errors.append(f"{error} (This is read as {name} data; set task if it is not.)")
-            if fits[name] > Fit.LIKELY:
-                break
-        else:
-            return name
-    raise DataError(errors[0])
+    fits = {name: task_class(name).fit(header(), reading) for name in modules_in("tasks")}
+    errors = {name: _lacks(name, header(), reading) for name in fits if fits[name]}
+    ranked = sorted(errors, key=fits.__getitem__, reverse=True)
+    least = fits[ranked[0]] if fits[ranked[0]] > Fit.LIKELY else Fit.POSSIBLE
+    readable = [name for name in ranked if not errors[name]]
+    best = [name for name in readable if fits[name] >= max(least, fits[readable[0]])]
+    if best[1:]:
+        raise DataError(f"its columns can be read as {' or as '.join(best)} data. Set task.")
+    if not best:
+        others = " or ".join(f"task={name!r}" for name in readable) or "task"
+        raise DataError(
+            f"{errors[ranked[0]]} (This is read as {ranked[0]} data; set {others} if it is not.)"
+        )
+    return best[0]
+
+
+def _lacks(name: str, header: Header, reading: Reading) -> str:
+    try:
+        task_class(name).parser(header, reading, labelled=True)
+    except DataError as error:
+        return str(error)
+    return ""

@@ -33,7 +33,6 @@ class Question(NamedTuple):
     context: str
     choices: list[str]
     answer: int = 0
-    label: str = ""
 
     def inputs(self) -> list[str]:
         return [self.context, *self.choices]
@@ -44,7 +43,7 @@ class Question(NamedTuple):
 
 class MultipleChoice(Task):
     head_learning_rate = 3e-4  # a single score is easily upset
-    takes = ("text", "choices")
+    takes, ranks = ("text", "choices"), True
     card_note = (
         "An encoder scores each (context, choice) pair. A causal model's score is the mean "
         "log-probability of a space and the choice, after the context."
@@ -86,8 +85,8 @@ class MultipleChoice(Task):
     def show(self, example: Example, texts: Sequence[str]) -> list[str]:
         return [f"{'✓' if i == example.target else ' '} {text}" for i, text in enumerate(texts)]
 
-    @staticmethod
-    def auto_class(base: "Pretrained") -> str:
+    @classmethod
+    def auto_class(cls, base: "Pretrained") -> str:
         return "AutoModelForCausalLM" if base.causal else "AutoModelForMultipleChoice"
 
     def encode(self, rows: Sequence[Question]) -> list[Example]:

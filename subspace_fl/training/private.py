@@ -5,6 +5,7 @@ A unit is a row, or all of a person's rows. The noise is the caller's business.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -67,7 +68,7 @@ def bounded_gradient(
         return found
 
     numbers = sum(parameter.numel() for parameter in trained.values())
-    for part in _each_pass(model, task, rows, units, numbers, bounded):
+    for part in _each_pass(model, _in_pieces(task, rows, units), numbers, bounded):
         for name, tensor in part.items():
             total[name] += tensor
     return {name: tensor.cpu() for name, tensor in total.items()}
@@ -88,27 +89,47 @@ def bounded_scores(
     last: bool = False,
 ) -> scoring.Sums:
     """As `scoring.evaluate`, but each unit counts once, with its own means."""
+    sendable = set(task.tally_names)
 
     def bounded(group: Sequence[Unit]) -> scoring.Sums | None:
         owners = np.repeat(range(len(group)), [len(unit) for unit in group])
-        found = scoring.by_owner(model, task, [piece for unit in group for piece in unit], owners)
+        found = scoring.by_owner(model, task, [row for unit in group for row in unit], owners)
         means = []
         for unit, sums in zip(group, found.values(), strict=True):
             if not all(map(math.isfinite, sums.values())):
                 return None
             if last:  # alone, since in a batch rounding could turn another unit's answer
                 sums = scoring.total([sums, *(t for _, t in task.judge_answers(model, unit))])
-            means.append(_bounded_means(sums, task.tally_length))
+            means.append(_bounded_means(sums, sendable, task.tally_length))
         return scoring.total(means)
 
-    return scoring.total(_each_pass(model, task, rows, units, 1, bounded))
+    whole = ([rows[index] for index in unit] for unit in units)
+    return scoring.total(_each_pass(model, whole, 1, bounded))
 
 
-def _bounded_means(sums: scoring.Sums, longest: float) -> scoring.Sums:
-    tally = dict(sums)
-    pieces, count, loss = tally.pop("rows"), tally.pop("count"), tally.pop("loss-sum")
+@memory_advice()
+@torch.no_grad()
+def measure_apart(model: LoraModel, task: Task, rows: Sequence[Example]) -> np.ndarray:
+    """`task.measure` of each row. One that gives NaN spoils no other."""
+
+    def measure(group: Sequence[Unit]) -> dict[int, float] | None:
+        found = task.measure(model.forward, [row for (row,) in group]).tolist()
+        numbered = {row.target: value for (row,), value in zip(group, found, strict=True)}
+        return numbered if all(map(math.isfinite, found)) else None
+
+    model.module.eval()
+    values = np.full(len(rows), np.nan)
+    units = ([rows[number]._replace(target=number)] for number in range(len(rows)))
+    for part in _each_pass(model, units, 1, measure):
+        values[list(part)] = list(part.values())
+    return values
+
+
+def _bounded_means(sums: scoring.Sums, names: set[str], longest: float) -> scoring.Sums:
+    tally = {name: value for name, value in sums.items() if name in names}
+    rows, count, loss = sums["rows"], sums["count"], sums["loss-sum"]
     length = math.hypot(*tally.values())
-    scale = min(1 / pieces, longest / length) if length else 0
+    scale = min(1 / rows, longest / length) if length else 0
     own = {"rows": 1, "count": 1, "loss-sum": min(max(loss / count, 0), MOST_LOSS)}
     return own | {name: scale * value for name, value in tally.items()}
 
@@ -142,21 +163,19 @@ def _groups(tensors: Adapter | dict[str, torch.nn.Parameter]) -> tuple[list[str]
     return head, [name for name in tensors if name not in head]
 
 
+def _in_pieces(task: Task, rows: Sequence[Example], units: Sequence[np.ndarray]) -> Iterator[Unit]:
+    return ([piece for index in unit for piece in task.pieces(rows[index])] for unit in units)
+
+
 def _each_pass(
     model: LoraModel,
-    task: Task,
-    rows: Sequence[Example],
-    units: Sequence[np.ndarray],
+    units: Iterator[Unit],
     numbers: int,
     work: Callable[[Sequence[Unit]], T | None],
 ) -> Iterator[T]:
     """`work` gives None for NaN or infinity. That can spread within a pass, so its units then go
     one by one, and those that cause it add nothing."""
-    for start in range(0, len(units), EVALUATION_CHUNK):
-        chunk = [
-            [piece for index in unit for piece in task.pieces(rows[index])]
-            for unit in units[start : start + EVALUATION_CHUNK]
-        ]
+    while chunk := list(islice(units, EVALUATION_CHUNK)):
         for group in unit_passes(model, chunk, numbers):
             found = [work(group)]
             if found[0] is None and len(group) > 1:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -23,13 +24,9 @@ def by_owner(
     """The sums of each number in `owners`, which has one for each row."""
     whose = owners.tolist()
     sums = {owner: Counter(rows=count) for owner, count in sorted(Counter(whose).items())}
-    for numbers, pieces, scores in task.score_rows(model, rows):
-        found = zip(pieces, scores.losses.tolist(), task.tally(scores, pieces), strict=True)
-        for number, (piece, loss, tally) in zip(numbers, found, strict=True):
-            sums[whose[number]].update({"count": task.count(piece), "loss-sum": loss} | tally)
-    if last:
-        for number, tally in task.judge_answers(model, rows):
-            sums[whose[number]].update(tally)
+    answers = task.judge_answers(model, rows) if last else ()
+    for number, tally in chain(task.judge(model, rows), answers):
+        sums[whose[number]].update(tally)
     return {owner: dict(own) for owner, own in sums.items()}
 
 

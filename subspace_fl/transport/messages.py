@@ -50,6 +50,7 @@ class Request:
     evaluate: "Adapter | None" = None
     last: bool = False  # `evaluate` is the run's result
     summing: Summing | None = None
+    reference: "Adapter | None" = None  # what a loss compares with, if not the base model
 
     @property
     def cost(self) -> Spent:

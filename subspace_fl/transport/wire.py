@@ -21,6 +21,7 @@ MAX_VALUES_BYTES = 2**20
 Model = TypeVar("Model", bound=Strict)
 Step = Literal["greet", "work", "advertise", "share", "mask", "confirm", "reveal", "close"]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
+ROLES = ("train", "evaluate", "reference")  # of a request's adapters
 FEW = Field(max_length=MAX_SITES)
 
 
@@ -44,6 +45,7 @@ class Ask(Strict):
     objective: Objective = Objective()
     train: Literal["train"] | None = None
     evaluate: Literal["train", "evaluate"] | None = None
+    reference: Literal["train", "evaluate", "reference"] | None = None
     last: bool = False
     summing: Summing | None = None
     # The steps of a masked sum.
@@ -114,17 +116,17 @@ class Packer:
 
     def __init__(self, briefing: Briefing) -> None:
         self._briefing = briefing
-        self._arrays: dict[tuple[int, int], bytes] = {}
+        self._arrays: dict[tuple[int, ...], bytes] = {}
 
     def ask(self, request: Request, step: Step = "work", **more: Any) -> tuple[Ask, bytes]:
-        adapters = {"train": request.train, "evaluate": request.evaluate}
-        prefixes = {key: None if adapter is None else key for key, adapter in adapters.items()}
-        if request.evaluate is request.train:
-            prefixes["evaluate"], adapters["evaluate"] = prefixes["train"], None
-        if (key := (id(request.train), id(request.evaluate))) not in self._arrays:
-            named = {
-                f"{p}/{n}": t for p, found in adapters.items() for n, t in (found or {}).items()
-            }
+        adapters = {role: getattr(request, role) for role in ROLES}
+        prefixes = {  # an adapter that has two roles travels once
+            role: adapter and next(first for first in ROLES if adapters[first] is adapter)
+            for role, adapter in adapters.items()
+        }
+        if (key := tuple(map(id, adapters.values()))) not in self._arrays:
+            sent = filter(None, dict.fromkeys(prefixes.values()))
+            named = {f"{p}/{name}": t for p in sent for name, t in adapters[p].items()}
             self._arrays[key] = dump_arrays(named)
         fields: dict[str, Any] = vars(request) | prefixes | more
         return Ask(step=step, briefing=self._briefing, **fields), self._arrays[key]
@@ -142,10 +144,12 @@ def read_request(ask: Ask, arrays: bytes) -> Request:
     for key, tensor in load_arrays(arrays).items():
         prefix, _, name = key.partition("/")
         adapters.setdefault(prefix, {})[name] = tensor
-    if adapters.keys() != {ask.train, ask.evaluate} - {None}:
+    if adapters.keys() != {getattr(ask, role) for role in ROLES} - {None}:
         raise Refusal("a request's arrays are not those that it names")
-    train, evaluate = adapters.get(ask.train), adapters.get(ask.evaluate)
-    return Request(ask.client, ask.round, train, ask.objective, evaluate, ask.last, ask.summing)
+    named: dict[str, Any] = {role: adapters.get(getattr(ask, role)) for role in ROLES}
+    return Request(
+        ask.client, ask.round, objective=ask.objective, last=ask.last, summing=ask.summing, **named
+    )
 
 
 def pack_reply(reply: Reply) -> Packet:

@@ -18,8 +18,7 @@ from subspace_fl.strategies import strategy_names
 
 
 def test_stock_peft_in_a_new_process_gives_the_final_loss(run):
-    cases = [(task, family, "subspace-reg") for family in tiny.ENCODERS for task in tiny.TASKS[:2]]
-    cases += [(task, family, "subspace-reg") for family in tiny.CAUSAL for task in tiny.TASKS]
+    cases = [(task, family, "subspace-reg") for family, task in tiny.CASES]
     cases += [("multiple-choice", "roberta", name) for name in strategy_names()]
     folders = [
         run(
@@ -44,7 +43,7 @@ def test_stock_peft_in_a_new_process_gives_the_final_loss(run):
 
 @pytest.mark.parametrize("task", tiny.TASKS)
 def test_a_moved_run_evaluates_to_its_final_scores(run, command, tmp_path, task):
-    base = tiny.save_model("llama" if task == "instruction" else "roberta", tmp_path / "base")
+    base = tiny.save_model("llama" if task in tiny.WRITING else "roberta", tmp_path / "base")
     folder = run(task, model=base)
     data, final = folder.config().datasets.eval_data, folder.metrics()[-1]
     moved = shutil.move(folder.path, tmp_path / "moved")
@@ -129,7 +128,23 @@ def test_a_run_starts_from_stock_pefts_adapter(run, command, model_folder, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("task", "shown"), list(zip(tiny.TASKS, ("label: '", "✓", "<|end|>⟧"), strict=True))
+    ("task", "shown"),
+    list(
+        zip(
+            tiny.TASKS,
+            (
+                "label: '",
+                "<|end|>⟧",
+                "labels: ['animal'",
+                "✓",
+                "✗",
+                "number: ",
+                "</s>⟧",
+                "/B-animal too/O",
+            ),
+            strict=True,
+        )
+    ),
 )
 def test_check_shows_a_row_the_clients_and_the_true_traffic(run, command, task, shown):
     folder = run(task, strategy="fedsvd")

@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from parts import prepare
 from sites import Sites
 
+from subspace_fl import experiment
 from subspace_fl.client import work
 from subspace_fl.client.home import Home
 from subspace_fl.client.ledger import Ledger
 from subspace_fl.client.node import Node
+from subspace_fl.config.run_config import parse
 from subspace_fl.privacy.accounting import Spent
+from subspace_fl.runs.folder import RunFolder
 from subspace_fl.runs.gain import read_gain
 from subspace_fl.transport import wire
 from subspace_fl.transport.masked_sum import MaskedSum
@@ -233,3 +237,31 @@ def test_a_plan_that_would_keep_the_accountant_busy_is_malformed(sites):
         sent = json.dumps(values | {"briefing": values["briefing"] | {"plan": plan}})
         answer = wire.read_answer(sites.nodes["a"].answer(wire.Packet(sent.encode())))
         assert f"malformed at 'briefing.plan.{key}'" in answer.failure
+
+
+@pytest.mark.parametrize("task", tiny.TASKS)
+def test_a_node_does_every_task_and_keeps_a_result_that_evaluates(
+    tmp_path, settings, command, task
+):
+    sites = Sites(tmp_path, settings(task, epsilon=4, sample_rate=1.0), "ab")
+    assert all(sites.ask(name, "greet", starting=True).about for name in "ab")
+    other = {name: tensor + 0.05 for name, tensor in sites.start.items()}
+    values, gradient = add_up(sites, last=True, reference=other if task == "preference" else None)
+    assert values["weight"] == 2 and gradient.keys() == set(sites.gradients)
+    (own,) = (tmp_path / "a/runs").iterdir()
+    held_out = prepare(RunFolder(own).config()).data.evaluation.indices
+    rows = tiny.rows(task, 20, seed=0)
+    data = tiny.write_jsonl(tmp_path / "held.jsonl", [rows[index] for index in held_out])
+    found = json.loads(command("evaluate", own, "--data", data))
+    assert found["loss"] == pytest.approx(RunFolder(own).metrics()[0]["loss"], rel=1e-4)
+
+
+def test_no_row_decides_which_columns_are_labels(tmp_path, settings):
+    sites = Sites(tmp_path, settings("multi-label", epsilon=4), "ab")
+    rows = [{"text": f"row {n}", "animal": 1, "food": 0} for n in range(30)]
+    counts = []
+    for others in ([], [{"text": f"odd {n}", "animal": 7, "food": 0} for n in range(30)]):
+        data = tiny.write_jsonl(tmp_path / "flags.jsonl", rows + others)
+        config = parse(sites.briefing.config).replace(data=data)
+        counts.append(experiment.prepare(config, on_a_node=True)[1].rows.class_counts(4).tolist())
+    assert counts == [[0, 30, 0, 0]] * 2

@@ -13,7 +13,7 @@ from parts import prepare, read
 
 from subspace_fl.common.errors import DataError, UserError
 from subspace_fl.data import split
-from subspace_fl.tasks.classification import LabelledText
+from subspace_fl.tasks.base.texts import LabelledText
 from subspace_fl.tasks.instruction.messages import Conversation
 from subspace_fl.tasks.multiple_choice import Question
 
@@ -146,7 +146,7 @@ BAD = {
     r"skip a letter before D": [{"question": "q", "A": "x", "B": "y", "D": "z", "answer": "B"}],
     r"'label' rates each answer": [{"prompt": "q", "completion": "a", "label": False}],
     r"'Label' rates each answer": "prompt,completion,Label\nq,a,1\nq,b,0\n",
-    r"holds a list": [{"text": "a", "label": ["b", "c"]}],
+    r"holds a list": [{"text": ["b", "c"], "label": "a"}],
     r"an assistant's answer": [{"messages": TALK.turns[:1]}],
 }
 

@@ -14,7 +14,7 @@ from subspace_fl.cli import app
 from subspace_fl.common.errors import UserError
 from subspace_fl.data import split
 from subspace_fl.tasks.base.rows import input_hash
-from subspace_fl.tasks.classification import LabelledText
+from subspace_fl.tasks.base.texts import LabelledText
 
 
 def numbered(start, stop):
@@ -63,6 +63,11 @@ COPIES = {
         "label": 0,
     },
     "instruction": lambda n, text: {"instruction": text, "response": f"answer {n}"},
+    "multi-label": lambda n, text: {"text": text, "labels": ["a", "b"][n:]},
+    "regression": lambda n, text: {"text": text, "label": n / 3},
+    "token-classification": lambda n, text: {"tokens": text.split(), "tags": ["OBI"[n]] * 3},
+    "preference": lambda n, text: {"prompt": text, "chosen": f"answer {n}", "rejected": "no"},
+    "text": lambda n, text: {"text": text},
 }
 
 

@@ -15,7 +15,7 @@ from parts import read
 
 from subspace_fl.common.errors import UserError
 from subspace_fl.data import chunks
-from subspace_fl.tasks.classification import LabelledText
+from subspace_fl.tasks.base.texts import LabelledText
 
 PIECES = [*",;|\t\"'\n \\#", '""', ", ", "\r\n", "    ", "NA", "007", "1.0", "é", "😀", "a", "null"]
 

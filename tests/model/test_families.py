@@ -58,7 +58,7 @@ def test_a_model_that_sees_the_answer_is_refused(run, tmp_path, family, changes)
         run("instruction", model=tiny.save_model(family, tmp_path / "m", **changes))
 
 
-@pytest.mark.parametrize("task", tiny.TASKS[:2])
+@pytest.mark.parametrize("task", ["classification", "multiple-choice", "regression"])
 def test_the_snippet_works_on_a_base_with_another_head(run, model_folder, tmp_path, task):
     auto = transformers.AutoModelForSequenceClassification
     auto.from_pretrained(model_folder("bert"), id2label={0: "no", 1: "yes"}).save_pretrained(

@@ -8,11 +8,9 @@ from parts import on_machine, prepare
 from subspace_fl.experiment import settle
 from subspace_fl.model.fast import dropout, graphs
 from subspace_fl.model.lora import LoraModel
-from subspace_fl.tasks.classification import LabelledText
+from subspace_fl.tasks.base.texts import LabelledText
 from subspace_fl.tasks.instruction.messages import Conversation
 
-CASES = [(family, task) for family in tiny.ENCODERS for task in tiny.TASKS[:2]]
-CASES += [(family, task) for family in tiny.CAUSAL for task in tiny.TASKS]
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
@@ -42,7 +40,7 @@ def small_case(settings, family, task, **changes):
 
 
 @pytest.mark.parametrize("path", ["cpu", *["cuda", "cuda graphs"] * torch.cuda.is_available()])
-@pytest.mark.parametrize(("family", "task"), CASES)
+@pytest.mark.parametrize(("family", "task"), tiny.CASES)
 def test_fast_path_equals_plain_path(settings, monkeypatch, family, task, path):
     if path == "cuda":
         monkeypatch.setattr(graphs, "MOST_TOKENS", 0)
@@ -51,7 +49,7 @@ def test_fast_path_equals_plain_path(settings, monkeypatch, family, task, path):
     # One row a pass: the reference has no padding between rows to get wrong.
     plain = loss_and_gradients(on_machine(spec, fast_path=False), task, examples, 1)
     assert_same(fast, plain)
-    assert ("no packed path" in fast[2]) == (family in ("deberta-v2", "gemma2"))
+    assert ("no packed path" in fast[2]) == (family in tiny.UNPACKED)
 
 
 @pytest.mark.parametrize("family", ["roberta", "modernbert", "llama", "gemma3_text"])

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -172,7 +173,7 @@ def test_a_full_disk_loses_no_finished_round(run, monkeypatch, failing_write):
 
 @pytest.mark.parametrize("task", tiny.TASKS)
 def test_a_run_starts_from_an_adapter(run, settings, tmp_path, task):
-    family = "gpt2" if task == "instruction" else "roberta"
+    family = "gpt2" if task in tiny.WRITING else "roberta"
     first = run(task, family=family, rank=3, lora_alpha=5)
     keys = {key: value for key, value in settings(task, family).given.items() if key != "rank"}
     keys |= {
@@ -181,7 +182,9 @@ def test_a_run_starts_from_an_adapter(run, settings, tmp_path, task):
         "seed": 7,
     }
     second = RunFolder(run_in_process(run_config.parse(keys), report=False))
-    assert second.metrics()[0]["loss"] == pytest.approx(first.metrics()[-1]["loss"], rel=1e-6)
+    # Preferences are measured from the start, whatever that is.
+    expected = math.log(2) if task == "preference" else first.metrics()[-1]["loss"]
+    assert second.metrics()[0]["loss"] == pytest.approx(expected, rel=1e-6)
     assert second.config().lora.rank == 3
 
 

@@ -139,7 +139,7 @@ def test_a_saved_classifier_and_other_families_keep_their_own_pooling(settings, 
     command("export", first.path, exported)
     for config in (settings(model=str(exported)), settings(family="roberta")):
         assert not prepare(config.replace(epsilon=4)).spec.mean_pooling
-    with pytest.raises(UserError, match="pooling='mean' is for classification with"):
+    with pytest.raises(UserError, match="pooling='mean' is for a head on a whole text"):
         prepare(settings(family="roberta", pooling="mean"))
 
 

@@ -16,8 +16,10 @@ ROOT = Path(__file__).parents[2]
 def read(location, **keys):
     """The rows that a run would read from a file."""
     config = parse({}).replace(data=str(location), **keys)
-    reader = Reader(find_task(config.datasets, config.reading), config.reading)
-    sources = training_sources(config.datasets)
+    sources, task = training_sources(config.datasets), config.basics.task
+    reader = Reader(
+        find_task(config.datasets, config.reading) if task == "auto" else task, config.reading
+    )
     return [entry.row for source in sources for chunk in reader.entries(source) for entry in chunk]
 
 

@@ -7,7 +7,7 @@ from subspace_fl.client.home import Home
 from subspace_fl.client.node import Node
 from subspace_fl.config.formats import FORMAT
 from subspace_fl.deploy import node_kit, server_kit
-from subspace_fl.experiment import privacy, settle
+from subspace_fl.experiment import prepare, privacy, settle
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.transport import wire
 from subspace_fl.transport.messages import Briefing, Request, Summing
@@ -17,8 +17,11 @@ from subspace_fl.transport.wire import Ask
 class Sites:
     def __init__(self, folder, config, names, **settings):
         self.folder, self.names = folder, list(names)
+        settled = prepare(config)[0].config.as_dict()
         config = config.replace(
-            data="demo", eval_data="", task="classification", labels=list(tiny.WORDS)
+            data="demo",
+            eval_data="",
+            **{key: settled[key] for key in ("task", "labels", "label-range")},
         )
         recipe = settle(config)
         model = LoraModel(recipe.model)
@@ -37,7 +40,7 @@ class Sites:
         self.kit, cards = server_kit.ServerKit(folder / "server"), []
         for seed, name in enumerate(names):
             data = tiny.write_jsonl(
-                folder / f"{name}.jsonl", tiny.rows("classification", 20 + seed, seed)
+                folder / f"{name}.jsonl", tiny.rows(config.basics.task, 20 + seed, seed)
             )
             own = {"data": data, "model": config.basics.model} | settings.get(name, {})
             cards.append(

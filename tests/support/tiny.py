@@ -9,7 +9,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-TASKS = ("classification", "multiple-choice", "instruction")
+from subspace_fl.common.paths import modules_in
+
+TASKS = modules_in("tasks")
+WRITING = ("instruction", "preference", "text")  # these need a causal model
 WORDS = {
     "animal": ["cat", "dog", "horse", "sheep"],
     "colour": ["red", "green", "blue", "black"],
@@ -77,8 +80,34 @@ OWN = {
 }
 
 
+ENCODER_DECODERS = {
+    "t5": {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 2, "num_heads": 4},
+    "bart": {"d_model": 32, "init_std": 0.2}
+    | {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+    },
+}
+# Every family with each kind of head, and some with the tasks that only add a loss.
+CASES = [
+    (family, task)
+    for family in ENCODERS | CAUSAL
+    for task in ("classification", "multiple-choice", "token-classification")
+    if (family, task) != ("gemma3_text", "token-classification")
+]
+CASES += [(family, "instruction") for family in CAUSAL | ENCODER_DECODERS]
+CASES += [
+    (family, task) for family in ("roberta", "gpt2") for task in ("multi-label", "regression")
+]
+CASES += [
+    (family, task) for family in ("gpt2", "llama", "qwen2") for task in ("preference", "text")
+]
+UNPACKED = ("deberta-v2", "gemma2", *ENCODER_DECODERS)
+
+
 def is_encoder(family):
-    return family in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return family in ENCODER_DECODERS or family in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def tokenizer(family):
@@ -129,7 +158,9 @@ def save_model(family, folder, seed=0, **changes):
         "pad_token_id": 1 if is_encoder(family) else None,
         "eos_token_id": 2,
     }
-    if family in ENCODERS | CAUSAL:
+    if family in ENCODER_DECODERS:
+        settings |= ENCODER_DECODERS[family] | {"decoder_start_token_id": 1}
+    elif family in ENCODERS | CAUSAL:
         # The weights are wide enough that a wrong mask or position shows.
         settings |= {"max_position_embeddings": 600, "initializer_range": 0.2}
         settings |= (ENCODERS | CAUSAL)[family]
@@ -142,6 +173,7 @@ def save_model(family, folder, seed=0, **changes):
     if hasattr(config, "vision_config"):
         auto = "AutoModelForImageTextToText"
     auto = "AutoModel" if family == "bert" else auto
+    auto = "AutoModelForSeq2SeqLM" if family in ENCODER_DECODERS else auto
     getattr(transformers, auto).from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
@@ -155,6 +187,24 @@ def rows(task, count, seed):
         text = " ".join([*draw.choices(FILLER, k=draw.randint(1, 12)), word])
         if task == "classification":
             made.append({"text": text, "label": label})
+        elif task == "multi-label":
+            made.append({"text": text, "labels": [label, *["aged"] * ("old" in text)]})
+        elif task == "regression":
+            made.append({"text": text, "label": 100.5 * (index % 3) + len(text) / 7})
+        elif task == "token-classification":
+            words = [*text.split(), *draw.sample(WORDS[label], index % 2), "too"]
+            tags = ["O"] * (len(text.split()) - 1) + [
+                f"B-{label}",
+                *[f"I-{label}"] * (index % 2),
+                "O",
+            ]
+            made.append({"tokens": words, "ner_tags": tags})
+        elif task == "preference":
+            made.append(
+                {"prompt": text, "chosen": f"one {label}", "rejected": f"the very old {word}"}
+            )
+        elif task == "text":
+            made.append({"text": f"{text} and one {label}"})
         elif task == "instruction":
             made.append({"instruction": text, "response": f"one {label}", "category": label})
         else:

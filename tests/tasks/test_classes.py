@@ -56,7 +56,7 @@ def test_spellings_of_a_class_are_one_and_other_names_are_not(labelled, labels, 
 )
 def test_other_things_are_refused_for_what_they_are_unless_listed(labelled, labels, kind):
     with pytest.raises(UserError, match=f"look like {kind}"):
-        prepare(labelled(labels))
+        prepare(labelled(labels).replace(task="classification"))
     listed = list(dict.fromkeys(map(str, labels)))
     assert prepare(labelled(labels, labels=json.dumps(listed))).data.labels == listed
 

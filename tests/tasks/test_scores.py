@@ -80,7 +80,7 @@ def test_noise_is_stated_truly_and_invents_no_class_or_confusion():
 
 @pytest.mark.parametrize("name", tiny.TASKS)
 def test_no_person_moves_an_evaluation_by_more_than_its_noise_allows_for(settings, name):
-    found = prepare(settings(name, max_new_tokens=4 * (name == "instruction")))
+    found = prepare(settings(name, max_new_tokens=4 * (name in ("instruction", "preference"))))
     task, rows, model = found.task, found.data.evaluation, loaded_model(found.spec)
     units = np.split(np.arange(len(rows)), [1, 2, 3, 6])
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from subspace_fl.client.work import Client
 from subspace_fl.config.keys import Schedule
 from subspace_fl.model.lora import LoraModel
-from subspace_fl.tasks.classification import skew
+from subspace_fl.tasks.base.features import output_features
 from subspace_fl.training import Objective, loop
 
 WEIGHT = "base_model.model.classifier.weight"
@@ -68,7 +68,7 @@ def test_the_features_are_what_gives_the_logits(settings, family):
     experiment = prepare(settings(family=family))
     model = loaded_model(experiment.spec, max_tokens_per_pass=40)
     rows = list(experiment.data.evaluation)
-    features = skew.output_features(model, rows)
+    features = output_features(model, rows)
     with torch.no_grad():
         logits = model.forward.head_logits(rows)
         torch.testing.assert_close(

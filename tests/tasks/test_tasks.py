@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 from subspace_fl.config.keys import Schedule
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.tasks import base
-from subspace_fl.tasks.classification import Classification, LabelledText
+from subspace_fl.tasks.base.texts import LabelledText
+from subspace_fl.tasks.classification import Classification
 from subspace_fl.tasks.instruction import Instruction
 from subspace_fl.tasks.instruction.messages import Conversation
 from subspace_fl.tasks.instruction.template import PLAIN_TEMPLATE

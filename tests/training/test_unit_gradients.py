@@ -14,8 +14,6 @@ from subspace_fl.model.lora import LoraModel
 from subspace_fl.model.unit_gradients import unit_gradients, unit_passes
 from subspace_fl.training import private, scoring
 
-CASES = [(family, task) for family in tiny.ENCODERS for task in tiny.TASKS[:2]]
-CASES += [(family, task) for family in tiny.CAUSAL for task in tiny.TASKS]
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
@@ -50,10 +48,10 @@ def assert_as_autograd(case, **machine):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("family", "task"), CASES)
+@pytest.mark.parametrize(("family", "task"), tiny.CASES)
 def test_each_units_gradient_is_plain_autograds(settings, family, task, device):
     groups = assert_as_autograd(prepare(settings(task, family, device=device)))
-    assert (len(groups) == 8) == (family in ("deberta-v2", "gemma2"))  # these are not packed
+    assert (len(groups) == 8) == (family in tiny.UNPACKED)  # these are not packed
 
 
 @pytest.mark.parametrize(

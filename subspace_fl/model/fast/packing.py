@@ -96,7 +96,8 @@ def install(model: Any) -> None:
     layers[0].register_forward_pre_hook(_pack_input, with_kwargs=True)
     for layer in layers:
         layer.register_forward_pre_hook(_pack_rotations, with_kwargs=True)
-    if model.config.model_type in BERT_FAMILIES:
+    reads_every_token = type(model).__name__.endswith("ForTokenClassification")
+    if model.config.model_type in BERT_FAMILIES and not reads_every_token:
         _FirstTokensOnly(layers[-1])
     else:
         layers[-1].register_forward_hook(_unpack_output, with_kwargs=True)

@@ -7,15 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from subspace_fl.common.batching import in_batches
-from subspace_fl.common.errors import DataError
-from subspace_fl.config.keys import Answers, Reading, Schedule
+from subspace_fl.common.errors import DataError, UserError
+from subspace_fl.config.keys import Answers, Loss, Reading, Schedule
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer
 from subspace_fl.model.hardware import memory_advice
@@ -35,7 +35,7 @@ Parser = Callable[[Sequence[Any]], Row]
 class Fit(enum.IntEnum):
     """How well a file's columns fit a task. Above LIKELY, no lesser one is tried."""
 
-    NO, POSSIBLE, LIKELY, NAMED, UNIQUE = range(5)
+    NO, UNSURE, POSSIBLE, LIKELY, NAMED, UNIQUE = range(6)  # one that is UNSURE is only suggested
 
 
 class Query(NamedTuple):
@@ -92,9 +92,18 @@ class Task(ABC):
     base_stop_ids: Sequence[int] = ()
     labels: Sequence[str] = ()
     answers: Answers = field(default_factory=Answers)
+    loss: Loss = field(default_factory=Loss)
 
     has_classes: ClassVar[bool] = False
-    generates: ClassVar[bool] = False
+    has_tags: ClassVar[bool] = False  # a row has any number of its classes
+    has_values: ClassVar[bool] = False  # a row has a number, and the run a `label-range`
+    has_reference: ClassVar[bool] = False  # the loss needs the starting adapter's `measure`
+    generates: ClassVar[bool] = False  # answers that can be judged
+    ranks: ClassVar[bool] = False  # a prediction can list the likeliest
+    windowed: ClassVar[bool] = False  # each piece of a row is an example of its own in training
+    reads_prose: ClassVar[bool] = False  # `.txt` files
+    skew_by: ClassVar[Literal["group", "value", "topic"]] = "group"  # without `partition-by`
+    signed_tallies: ClassVar[bool] = False  # a sum may be below zero
     head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
     server_momentum: ClassVar[float] = 0.0
     private: ClassVar[PrivateDefaults] = PrivateDefaults()
@@ -103,7 +112,15 @@ class Task(ABC):
 
     @property
     def name(self) -> str:
-        return type(self).__module__.rpartition(".")[2].replace("_", "-")
+        return type(self).__module__.split(".")[2].replace("_", "-")
+
+    @classmethod
+    def for_model(cls, base: "Pretrained") -> "type[Task]":
+        if base.config.is_encoder_decoder:
+            raise UserError(
+                f"{base.name} is an encoder-decoder model, which serves only task='instruction'."
+            )
+        return cls
 
     # Columns and rows.
 
@@ -119,6 +136,16 @@ class Task(ABC):
     @staticmethod
     @abstractmethod
     def row_for(query: Query) -> Row: ...
+
+    @staticmethod
+    def classes_in(row: Any) -> Sequence[str]:
+        """By name. Until the store numbers them, an example's `tags` are places in this list."""
+        return ()
+
+    @staticmethod
+    def group_of(row: Any) -> str:
+        """Rows of one group are shared out between simulated clients by one skewed draw."""
+        return ""
 
     # Tokens.
 
@@ -150,10 +177,15 @@ class Task(ABC):
 
     # The head.
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def auto_class(base: "Pretrained") -> str:
+    def auto_class(cls, base: "Pretrained") -> str:
         """The name of the Transformers class that gives this base model the task's head."""
+
+    @property
+    def outputs(self) -> int:
+        """How many a classifier's last layer has, if the task has one."""
+        return len(self.labels)
 
     def first_head(self, model: "LoraModel", schedule: Schedule, *, private: bool) -> Adapter:
         """Tensors that start better than the random ones of the adapter that is loaded."""
@@ -161,6 +193,14 @@ class Task(ABC):
 
     def adopt_head(self, model: "LoraModel", saved: Adapter, names: Sequence[str]) -> Adapter:
         """What this run can use of another's adapter, whose classes have these `names`."""
+        return saved
+
+    def as_saved(self, model: "LoraModel", adapter: Adapter) -> Adapter:
+        """The adapter for stock PEFT, where it trains in another form."""
+        return adapter
+
+    def as_trained(self, model: "LoraModel", saved: Adapter) -> Adapter:
+        """The reverse of `as_saved`."""
         return saved
 
     def head_trainer(
@@ -178,6 +218,10 @@ class Task(ABC):
     @abstractmethod
     def score(self, model: Scorer, examples: Sequence[Example]) -> Scores: ...
 
+    def measure(self, model: Scorer, examples: Sequence[Example]) -> Tensor:
+        """With `has_reference`: what the starting adapter gives here becomes each row's `value`."""
+        raise NotImplementedError
+
     def pieces(self, example: Example) -> list[Example]:
         """Parts of the example whose losses add up, and which need not share a pass."""
         return [example]
@@ -191,6 +235,13 @@ class Task(ABC):
         assert scores.logits is not None
         picks = scores.logits.argmax(1).tolist()
         return [self._tally_pick(p.target, pick) for p, pick in zip(pieces, picks, strict=True)]
+
+    def judge(self, model: "LoraModel", rows: Sequence[Example]) -> Iterator[tuple[int, Tally]]:
+        """All that the rows add to an evaluation, each part with its row's number."""
+        for numbers, pieces, scores in self.score_rows(model, rows):
+            found = zip(pieces, scores.losses.tolist(), self.tally(scores, pieces), strict=True)
+            for number, (piece, loss, tally) in zip(numbers, found, strict=True):
+                yield number, {"count": self.count(piece), "loss-sum": loss} | tally
 
     def judge_answers(
         self, model: "LoraModel", rows: Sequence[Example]
@@ -294,6 +345,10 @@ class Task(ABC):
 
 def pick_one(logits: Tensor, examples: Sequence[Example]) -> Scores:
     """The cross-entropy of choosing among each row's logits."""
-    targets = torch.tensor([row.target for row in examples]).to(logits.device, non_blocking=True)
+    targets = on_device([row.target for row in examples], logits)
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     return Scores(losses, logits)
+
+
+def on_device(values: Any, like: Tensor) -> Tensor:
+    return torch.as_tensor(values).to(like.device, non_blocking=True)

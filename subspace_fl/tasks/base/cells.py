@@ -11,6 +11,7 @@ from typing import Any
 from subspace_fl.common.errors import DataError
 
 MAX_PYTHON_CHARACTERS = 2**20  # Python's parser needs several hundred bytes for each
+WRITTEN_LIST = re.compile(r"\[\s*(['\"\d{].*)?\]|\(['\"].*\)", re.DOTALL)
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can hold an emoji that was cut in two
 
 
@@ -35,6 +36,13 @@ def structure(value: Any, name: str) -> Any:
     if not isinstance(value, list | tuple | dict):
         raise DataError(f"{name} must be a list; in a table's cell, write it as JSON")
     return value
+
+
+def is_list(value: Any) -> bool:
+    """Whether a cell holds one, or is written as if it did."""
+    if isinstance(value, str):
+        return WRITTEN_LIST.fullmatch(value.strip()) is not None
+    return isinstance(value, list | tuple)
 
 
 def _python_literal(source: str) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
 from subspace_fl.common.errors import DataError, listing
@@ -13,7 +13,7 @@ FEW_CLASSES = 12  # up to here, numbers and single rows may well be classes
 WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
 NUMBER = re.compile(r"[-+]?(\d+|(?P<fraction>\d*[.,]\d+))(e[-+]?\d+)?%?")
 UNLABELLED = {"-1", "-100", "?", "-", "na", "n/a", "#n/a", "nan", "none", "null", "unlabeled"}
-TAGS = "lists of tags, and classification takes one class for each row"
+TAGS = "lists of tags, which call for task='multi-label'"
 
 
 def class_key(label: str) -> str:
@@ -34,12 +34,14 @@ def places(labels: Sequence[str], classes: Sequence[str]) -> list[int | None]:
     return [exact.get(label.casefold(), alike.get(class_key(label))) for label in labels]
 
 
-def discover(counts: Mapping[str, int]) -> list[str]:
+def discover(counts: Mapping[str, int], *, in_lists: bool = False) -> list[str]:
     """The classes of a column with these labels and counts, each under its shortest spelling."""
     spellings = defaultdict(list)
     for label in counts:
         spellings[class_key(label)].append(label)
-    if found := _what_else(list(spellings), sum(counts.values())):
+    if in_lists:
+        _check_undivided(spellings)
+    elif found := _what_else(list(spellings), sum(counts.values())):
         kind, examples = found
         raise DataError(
             f"The labels, such as {listing((spellings[key][0][:60] for key in examples[:3]), 3)}, "
@@ -62,19 +64,36 @@ def doubts(counts: Mapping[str, int]) -> dict[str, str]:
 
 def _what_else(keys: list[str], rows: int) -> tuple[str, list[str]] | None:
     """What a column with these distinct values holds, if not classes, and values that show it."""
-    numbers = [match for key in keys if (match := NUMBER.fullmatch(key))]
-    fractions = [match[0] for match in numbers if match["fraction"]]
-    many = len(keys) > FEW_CLASSES
-    if fractions and len(numbers) > 0.8 * len(keys) and (many or 2 * len(keys) > rows):
-        return "real-valued scores, which call for regression and not for classes", fractions
-    if lists := _tag_lists(keys):
+    if fractions := real_values(keys, rows):
+        return "real-valued scores, which call for task='regression'", fractions
+    if lists := tag_lists(keys):
         return TAGS, lists
-    if many and len(keys) > 0.9 * rows:
-        return f"ids or free text, since {rows:,} rows have {len(keys):,} different ones", keys
+    if len(keys) > max(FEW_CLASSES, 0.9 * rows):
+        numbers = " (or numbers for task='regression')" * all(map(NUMBER.fullmatch, keys))
+        return f"ids or free text{numbers}, since {rows:,} rows have {len(keys):,} of them", keys
     return None
 
 
-def _tag_lists(keys: list[str]) -> list[str]:
+def real_values(keys: Sequence[str], rows: int) -> list[str]:
+    """Those with a fraction, if these distinct values are measurements and not classes."""
+    numbers = [match for key in keys if (match := NUMBER.fullmatch(key))]
+    are_many = len(keys) > FEW_CLASSES or 2 * len(keys) > rows
+    are_measured = are_many and len(numbers) > 0.8 * len(keys)
+    return [match[0] for match in numbers if match["fraction"] and are_measured]
+
+
+def _check_undivided(keys: Collection[str]) -> None:
+    """A name with a comma in it is whole beside a bar, but alone in its cell it is cut in two."""
+    for key in keys:
+        parts = [part.strip() for part in re.split("[,;]", key)]
+        if parts[1:] and all(part in keys for part in parts):
+            raise DataError(
+                f"{key!r} stands both as one label and as {len(parts)}. Write each row's labels "
+                "as a JSON list."
+            )
+
+
+def tag_lists(keys: list[str]) -> list[str]:
     """In brackets, or joined by bars. A comma may be part of a name, unless parts move about."""
     if written := [k for k in keys if re.fullmatch(r"\[(\s*['\"\d].*)?\]|[({]['\"].*|.+\|.+", k)]:
         return written

@@ -11,12 +11,23 @@ from subspace_fl.tasks.base import cells
 class Header:
     """Column names, matched in any case and spacing. `used` says what was taken for what."""
 
-    def __init__(self, names: Sequence[str], classes: Mapping[str, Sequence[str]] = {}) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        classes: Mapping[str, Sequence[str]] = {},
+        sample: Mapping[str, Sequence[Any]] = {},
+    ) -> None:
+        """`classes` names the numbers in coded columns. `sample` has the file's first cells."""
         self.names = list(names)
         self.normal = [self.normalise(name) for name in names]
         self.used: dict[int, str] = {}
         self.checks: dict[int, Callable[[str, list[Any]], None]] = {}  # of a column's cells at once
-        self._classes = classes
+        self.classes, self._sample = dict(classes), sample
+        self.needs_all = False  # which columns count depends on their cells
+
+    def unused(self) -> "Header":
+        """The same columns, of which none is taken yet."""
+        return Header(self.names, self.classes, self._sample)
 
     @staticmethod
     def normalise(name: object) -> str:
@@ -43,12 +54,22 @@ class Header:
             )
         return index
 
+    def sample(self, given: str, usual: Sequence[str] = ()) -> Sequence[Any]:
+        """The first filled cells of the column that `find` would take, as they are saved."""
+        wanted = [self.normalise(given)] if given else usual
+        names = (self.names[self.normal.index(name)] for name in wanted if name in self.normal)
+        return self._sample.get(next(names, ""), ())
+
+    def texts(self, values: Sequence[Any], index: int) -> list[str]:
+        """The entries of a list in this column."""
+        return [self._named(value, self.names[index], required=True).strip() for value in values]
+
     def text(self, row: Sequence[Any], index: int | None, *, required: bool = True) -> str:
-        if index is None:
-            return ""
-        name, value = self.names[index], row[index]
-        if name in self._classes and value is not None:
-            if not 0 <= value < len(self._classes[name]):
+        return "" if index is None else self._named(row[index], self.names[index], required)
+
+    def _named(self, value: Any, name: str, required: bool) -> str:
+        if name in self.classes and isinstance(value, int):
+            if not 0 <= value < len(self.classes[name]):
                 raise DataError(f"{name!r} is {value}, which is out of range. Is it unlabelled?")
-            value = self._classes[name][value]
+            value = self.classes[name][value]
         return cells.text(value, name, required=required)

@@ -6,10 +6,6 @@ from typing import Any, Protocol
 
 
 class Row(Protocol):
-    @property
-    def label(self) -> str:
-        """The name of its class, or nothing where the task has no classes."""
-
     def inputs(self) -> list[str]:
         """The texts that the model is given."""
 

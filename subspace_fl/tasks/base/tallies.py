@@ -1,7 +1,8 @@
 """Counts by class, which add up over rows and sites, and the scores that follow from them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
 from itertools import permutations
 from statistics import NormalDist, fmean
 from typing import Any
@@ -15,8 +16,8 @@ CONFUSIONS_SHOWN = 10
 CLEAR, VISIBLE = 5, 2
 
 
-def names(classes: int) -> list[str]:
-    paired = range(classes if classes <= MOST_CLASSES_PAIRED else 0)
+def names(classes: int, *, confused: bool = True) -> list[str]:
+    paired = range(classes if confused and classes <= MOST_CLASSES_PAIRED else 0)
     pairs = [f"confused {right} {picked}" for right, picked in permutations(paired, 2)]
     return [f"{kind} {place}" for place in range(classes) for kind in KINDS] + pairs
 
@@ -25,6 +26,32 @@ def of_pick(right: int, picked: int) -> Tally:
     if right == picked:
         return {"correct": 1, f"found {right}": 1}
     return {f"missed {right}": 1, f"false {picked}": 1, f"confused {right} {picked}": 1}
+
+
+def of_sets(right: Set[tuple[int, ...]], picked: Set[tuple[int, ...]]) -> Tally:
+    """Of things such as entities, each given as its class and then what else tells it apart."""
+    kinds = zip(KINDS, (right & picked, right - picked, picked - right), strict=True)
+    return dict(Counter(f"{kind} {thing[0]}" for kind, things in kinds for thing in things))
+
+
+def overall(sums: Mapping[str, float], labels: Sequence[str], noise: float) -> dict[str, Any]:
+    """The micro-averaged `f1`, `precision` and `recall`, and `by_class`'s."""
+    found, missed, false = (
+        sum(sums.get(f"{kind} {place}", 0) for place in range(len(labels))) for kind in KINDS
+    )
+    whole = max(2 * found + missed + false, 1)
+    scores = {
+        "f1": (f1 := share(2 * found, whole)),
+        "precision": share(found, max(found + false, 1)),
+        "recall": share(found, max(found + missed, 1)),
+    }
+    if noise:
+        scores["f1_noise"] = _f1_spread(f1, whole, noise * math.sqrt(len(labels)))
+    return scores | by_class(sums, labels, noise)
+
+
+def _f1_spread(f1: float, whole: float, noise: float) -> float:
+    return math.sqrt(4 * (1 - f1) ** 2 + 2 * f1**2) * noise / whole
 
 
 def share(part: float, whole: float) -> float:
@@ -46,7 +73,7 @@ def by_class(sums: Mapping[str, float], labels: Sequence[str], noise: float) -> 
         if rows + picks <= 0 or (noise and rows <= least):
             continue
         f1s.append(f1 := 2 * found / (rows + picks))
-        variances.append((4 * (1 - f1) ** 2 + 2 * f1**2) * (noise / (rows + picks)) ** 2)
+        variances.append(_f1_spread(f1, rows + picks, noise) ** 2)
         scores[label] = {
             "rows": round(rows),
             "precision": share(found, picks) if picks > least else None,

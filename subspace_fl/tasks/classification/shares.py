@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from subspace_fl.model.forward import Example
-from subspace_fl.tasks.classification.features import output_features
+from subspace_fl.tasks.base.features import in_place_of_bias, output_features
 
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
@@ -28,9 +28,8 @@ def adopt(model: "LoraModel", sample: Sequence[Example], counts: np.ndarray) -> 
     shift = offsets(logits / TEMPERATURE, torch.tensor(counts * len(sample) / counts.sum()))
     if biases:
         biases[0].add_(shift)
-    else:  # what the rows' features have in common stands in for one
-        mean = features.mean(0)
-        weight.add_(torch.outer(shift, mean / mean.square().sum()))
+    else:
+        weight.add_(in_place_of_bias(features, shift))
 
 
 def offsets(logits: Tensor, counts: Tensor) -> Tensor:

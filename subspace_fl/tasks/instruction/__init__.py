@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from subspace_fl.common.errors import DataError, UserError
-from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import PrivateDefaults, Query, Scores, Task, Wanted
-from subspace_fl.tasks.base.tallies import CLEAR, Tally, share
-from subspace_fl.tasks.instruction import answers, columns, generation
+from subspace_fl.common.errors import DataError
+from subspace_fl.model.forward import Example
+from subspace_fl.tasks.base import Query, Task, Wanted, generation
+from subspace_fl.tasks.base.language import LanguageTask
+from subspace_fl.tasks.base.tallies import Tally
+from subspace_fl.tasks.instruction import answers, columns
 from subspace_fl.tasks.instruction.messages import Conversation, Turn, with_system
 from subspace_fl.tasks.instruction.template import PLAIN_TEMPLATE, ChatFormat
 
@@ -25,9 +26,8 @@ SAMPLES, SAMPLE_TOKENS = 3, 48
 MAX_ANSWERS = 256  # within max-length: each one's prompt is rendered and tokenised anew
 
 
-class Instruction(Task):
-    generates = True
-    private = PrivateDefaults(sample_rate=0.1)  # its rows are long, and each tells much
+class Instruction(LanguageTask):
+    title, generates = "instruction tuning", True
     takes = ("text", "pair", "system")
     card_note = "Prompt it through the chat template of the tokenizer in this folder."
 
@@ -45,34 +45,22 @@ class Instruction(Task):
         tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
         return tokenizer
 
-    @staticmethod
-    def auto_class(base: "Pretrained") -> str:
-        if not base.causal:
-            raise UserError(
-                f"Instruction tuning needs a model that generates text, and {base.name} is an "
-                "encoder. Set model, to HuggingFaceTB/SmolLM2-135M-Instruct for example."
-            )
-        return "AutoModelForCausalLM"
+    @classmethod
+    def for_model(cls, base: "Pretrained") -> type[Task]:
+        from subspace_fl.tasks.instruction.encoder_decoder import EncoderDecoder
+
+        return EncoderDecoder if base.config.is_encoder_decoder else cls
 
     @cached_property
     def chat(self) -> ChatFormat:
         return ChatFormat(self.tokenizer, self.base_stop_ids)
 
+    @property
+    def _stop_ids(self) -> list[int]:
+        return self.chat.stop_ids
+
     def encode(self, rows: Sequence[Conversation]) -> list[Example]:
         return [self._encode_chat(row) for row in rows]
-
-    def pieces(self, example: Example) -> list[Example]:
-        return [Example([i], [m]) for i, m in zip(example.ids, example.marks, strict=True)]
-
-    def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
-        pieces = [piece for example in examples for piece in self.pieces(example)]
-        return Scores(-model.marked_log_probs(pieces))
-
-    def count(self, example: Example) -> int:
-        return sum(int(marks[1:].sum()) for marks in example.marks)
-
-    def tally(self, scores: Scores, pieces: Sequence[Example]) -> list[Tally]:
-        return [{} for _ in pieces]
 
     def judge_answers(
         self, model: "LoraModel", rows: Sequence[Example]
@@ -83,7 +71,7 @@ class Instruction(Task):
             asked = [
                 (number, prompt, reference)
                 for number in range(start, min(start + ROWS_AT_ONCE, len(rows)))
-                for prompt, reference in _exchanges_in(rows[number])
+                for prompt, reference in self._exchanges_in(rows[number])
                 if self._has_ended(reference)
             ]
             written = self.generate(model, [prompt for _, prompt, _ in asked], new_tokens)
@@ -100,12 +88,7 @@ class Instruction(Task):
         return math.sqrt(3) if self.answers.max_new_tokens else 0.0
 
     def metrics(self, sums: Mapping[str, float], noise: float = 0.0) -> dict[str, Any]:
-        loss = sums["loss-sum"] / sums["count"]
-        found = {"loss": loss, "perplexity": math.exp(min(loss, 700))}  # exp overflows beyond
-        if (generated := sums.get("generated", 0)) > CLEAR * noise:
-            found |= {name: share(sums.get(name, 0), generated) for name in answers.MEANS}
-            found["generated"] = round(generated)
-        return found
+        return super().metrics(sums, noise) | answers.means(sums, noise)
 
     def predict(
         self, model: "LoraModel", rows: Sequence[Conversation], wanted: Wanted
@@ -118,7 +101,7 @@ class Instruction(Task):
                 yield {"response": self.decode_answer(ids), **mark}, prompt
 
     def samples(self, model: "LoraModel", rows: Sequence[Example]) -> list[tuple[str, str, str]]:
-        asked = [next(_exchanges_in(rows[index])) for index in range(min(SAMPLES, len(rows)))]
+        asked = [next(self._exchanges_in(rows[index])) for index in range(min(SAMPLES, len(rows)))]
         written = self.generate(model, [prompt for prompt, _ in asked], SAMPLE_TOKENS)
         return [
             (
@@ -130,13 +113,13 @@ class Instruction(Task):
         ]
 
     def prepare_export(self, merged: Any) -> None:
-        merged.generation_config.eos_token_id = self.chat.stop_ids
+        merged.generation_config.eos_token_id = self._stop_ids
         merged.generation_config.pad_token_id = self.tokenizer.pad_token_id
 
     def generate(
         self, model: "LoraModel", prompts: list[list[int]], new_tokens: int
     ) -> list[list[int]]:
-        return generation.generate(model, self.tokenizer, prompts, new_tokens, self.chat.stop_ids)
+        return generation.generate(model, self.tokenizer, prompts, new_tokens, self._stop_ids)
 
     def encode_prompt(self, row: Conversation) -> Example:
         """The tokens after which the model answers. As in training, a long one loses its middle."""
@@ -147,13 +130,13 @@ class Instruction(Task):
     def decode_answer(self, ids: Sequence[int]) -> str:
         """Generated tokens as text, without the template's own lead-in and from the stop on."""
         ids = list(ids)
-        end = next((i for i, token in enumerate(ids) if token in self.chat.stop_ids), len(ids))
+        end = next((i for i, token in enumerate(ids) if token in self._stop_ids), len(ids))
         text = self.tokenizer.decode(ids[:end], skip_special_tokens=True)
         lead_in = self.tokenizer.decode(self._tokens(self.chat.lead_in), skip_special_tokens=True)
         return text.removeprefix(lead_in)
 
     def _has_ended(self, ids: Sequence[int]) -> bool:
-        return any(token in self.chat.stop_ids for token in ids)
+        return any(token in self._stop_ids for token in ids)
 
     def _encode_chat(self, row: Conversation) -> Example:
         """Answers share a sequence for as long as each prompt begins with all that came before."""
@@ -205,10 +188,9 @@ class Instruction(Task):
             : self.max_length
         ]
 
-
-def _exchanges_in(example: Example) -> Iterator[tuple[list[int], list[int]]]:
-    """Each answer's tokens, after all the tokens before it."""
-    for ids, marks in zip(example.ids, example.marks, strict=True):
-        edges = np.flatnonzero(np.diff(marks.astype(int), prepend=0, append=0))
-        for start, end in edges.reshape(-1, 2):
-            yield ids[:start].tolist(), ids[start:end].tolist()
+    def _exchanges_in(self, example: Example) -> Iterator[tuple[list[int], list[int]]]:
+        """Each answer's tokens, after all the tokens before it."""
+        for ids, marks in zip(example.ids, example.marks, strict=True):
+            edges = np.flatnonzero(np.diff(marks.astype(int), prepend=0, append=0))
+            for start, end in edges.reshape(-1, 2):
+                yield ids[:start].tolist(), ids[start:end].tolist()

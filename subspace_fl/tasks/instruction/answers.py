@@ -1,11 +1,12 @@
 """Judging a generated answer against its reference."""
 
 import re
+from collections.abc import Mapping
 
 import regex
 
 from subspace_fl.tasks.base.rows import plain
-from subspace_fl.tasks.base.tallies import Tally
+from subspace_fl.tasks.base.tallies import CLEAR, Tally, share
 
 # The scores, each a mean over the tally "generated".
 MEANS = ("exact_match", "rouge_l", "cut_off")
@@ -19,6 +20,13 @@ def judge(answer: str, reference: str, pattern: str, *, cut_off: bool) -> Tally:
     matches = not cut_off and final(answer, pattern) == final(reference, pattern)
     scores = int(matches), rouge_l(answer, reference), int(cut_off)
     return {"generated": 1} | dict(zip(MEANS, scores, strict=True))
+
+
+def means(sums: Mapping[str, float], noise: float) -> dict[str, float]:
+    if (generated := sums.get("generated", 0)) <= CLEAR * noise:
+        return {}
+    found = {name: share(sums.get(name, 0), generated) for name in MEANS}
+    return found | {"generated": round(generated)}
 
 
 def final(text: str, pattern: str) -> str:

@@ -1,6 +1,6 @@
 """A chat from a row: a column of messages, or a prompt and a response."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from subspace_fl.common.errors import DataError
@@ -29,36 +29,50 @@ def fit(header: Header, reading: Reading) -> Fit:
 def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
     by_columns = reading.text_column or reading.response_column
     chat = header.find("messages-column", reading.messages_column, () if by_columns else MESSAGES)
-    response = prompt = context = reasoning = None
+    response = prompt = reasoning = None
     if chat is None:
         if labelled:
             response = header.require("response-column", reading.response_column, RESPONSES)
             reasoning = header.find("reasoning", "", ("reasoning_content",))
         usual = PROMPTS if labelled else (*PROMPTS, "text")
         prompt = header.require("text-column", reading.text_column, usual)
-        context = header.find("context-column", reading.context_column, CONTEXTS)
-    system = header.find("system prompt", "", SYSTEMS)
-    history = header.find("earlier turns", "", ("history",))
-    tools = header.find("tools", "", ("tools", "functions"))
+    ask = prompt_reader(header, reading, prompt)
     if labelled and "label" in header.normal and header.normal.index("label") not in header.used:
         header.checks[header.normal.index("label")] = _check_unrated
 
     def parse(row: Sequence[Any]) -> Conversation:
-        turns = messages.history(None if history is None else row[history])
-        if chat is not None:
-            turns += messages.turns(row[chat])
-        else:
-            parts = header.text(row, prompt), header.text(row, context, required=False)
-            turns.append(Turn(role="user", content="\n\n".join(p for p in parts if p.strip())))
+        turns, tools = ask(row, [] if chat is None else messages.turns(row[chat]))
         if response is not None:
             turns.append(Turn(role="assistant", content=header.text(row, response)))
             if thought := header.text(row, reasoning, required=False).strip():
                 turns[-1]["reasoning_content"] = thought
-        turns = messages.with_system(header.text(row, system, required=False), turns)
-        offered = messages.tools(None if tools is None else row[tools])
-        return Conversation(messages.up_to_answer(turns, answered=labelled), offered)
+        return Conversation(messages.up_to_answer(turns, answered=labelled), tools)
 
     return parse
+
+
+def prompt_reader(
+    header: Header, reading: Reading, prompt: int | None
+) -> Callable[[Sequence[Any], list[Turn]], Conversation]:
+    """Reads a row's system prompt, history and tools, around these turns or else its prompt."""
+    context = None
+    if prompt is not None:
+        context = header.find("context-column", reading.context_column, CONTEXTS)
+    system = header.find("system prompt", "", SYSTEMS)
+    history = header.find("earlier turns", "", ("history",))
+    tools = header.find("tools", "", ("tools", "functions"))
+
+    def read(row: Sequence[Any], turns: list[Turn]) -> Conversation:
+        if not turns and prompt is not None and messages.is_chat(row[prompt]):
+            turns = messages.turns(row[prompt])
+        elif not turns and prompt is not None:
+            parts = header.text(row, prompt), header.text(row, context, required=False)
+            turns = [Turn(role="user", content="\n\n".join(p for p in parts if p.strip()))]
+        turns = messages.history(None if history is None else row[history]) + turns
+        turns = messages.with_system(header.text(row, system, required=False), turns)
+        return Conversation(turns, messages.tools(None if tools is None else row[tools]))
+
+    return read
 
 
 def _check_unrated(name: str, cells: list[Any]) -> None:

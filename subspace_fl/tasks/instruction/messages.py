@@ -1,6 +1,7 @@
 """Reading a chat, as OpenAI, ShareGPT and Alpaca write it, into the turns that templates take."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -14,6 +15,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function"), "tool"),
 }
 MAX_MESSAGES = 10_000
+WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -32,13 +34,18 @@ class Turn(TypedDict):
 class Conversation(NamedTuple):
     turns: list[Turn]
     tools: Sequence[dict[str, Any]] = ()
-    label: str = ""
 
     def inputs(self) -> list[str]:
         return [turn["content"] for turn in self.turns if turn["role"] != "assistant"]
 
     def as_columns(self) -> dict[str, Any]:
         return {"messages": self.turns, "tools": self.tools}
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a cell that may be a text holds messages."""
+    written = isinstance(value, str) and WRITTEN_CHAT.match(value)
+    return isinstance(value, list | tuple) or bool(written)
 
 
 def turns(value: Any) -> list[Turn]:

@@ -20,20 +20,25 @@ def generate(
     model: "LoraModel", tokenizer: Any, prompts: list[list[int]], new_tokens: int, stops: list[int]
 ) -> list[list[int]]:
     """For each prompt, the tokens up to and with the first stop, if it came to one."""
-    room = [max(1, min(new_tokens, model.pretrained.positions - len(p))) for p in prompts]
+    two_sided = model.module.config.is_encoder_decoder
+    used = [1 if two_sided else len(prompt) for prompt in prompts]  # of the decoder's positions
+    room = [max(1, min(new_tokens, model.pretrained.positions - taken)) for taken in used]
     found: dict[int, list[int]] = {}
     for group in _batches(prompts, room, PASSES_OF_ROOM * model.forward.max_tokens):
         batch = tokenizer.pad(
-            {"input_ids": [prompts[i] for i in group]}, padding_side="left", return_tensors="pt"
+            {"input_ids": [prompts[i] for i in group]},
+            padding_side="right" if two_sided else "left",
+            return_tensors="pt",
         )
         output = model.module.eval().generate(
             **batch.to(model.device),
             max_new_tokens=room[group[0]],
             do_sample=False,
+            num_beams=1,
             eos_token_id=stops,
             pad_token_id=tokenizer.pad_token_id,
         )
-        for index, ids in zip(group, output[:, len(prompts[group[0]]) :].tolist(), strict=True):
+        for index, ids in zip(group, output[:, used[group[0]] :].tolist(), strict=True):
             end = next((place for place, token in enumerate(ids) if token in stops), len(ids))
             found[index] = ids[: end + 1]
     return [found[index] for index in range(len(prompts))]

@@ -1,6 +1,7 @@
 """What a classifier's output layer sees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,17 +46,25 @@ class Standardiser:
         return (rows - along[..., None] * self._direction) / self._spread
 
 
-@torch.no_grad()
-def output_features(model: "LoraModel", examples: Sequence[Example]) -> Tensor:
-    """What the output layer sees of each example, with the adapter that is loaded."""
+@contextmanager
+def in_place_of_logits(model: "LoraModel") -> Iterator[None]:
+    """With an identity for an output layer, each family's own pooling picks the features."""
     weight = model.head[model.output_name]
     layer = next(linear for linear in model.adapter_linears if linear.weight is weight)
-    # With an identity in its place, each family's own pooling picks the features.
-    hook = layer.register_forward_hook(lambda _, inputs, __: inputs[0])
     model.module.eval()
-    try:
+    with torch.no_grad(), layer.register_forward_hook(lambda _, inputs, __: inputs[0]):
+        yield
+
+
+def output_features(model: "LoraModel", examples: Sequence[Example]) -> Tensor:
+    """What the output layer sees of each example, with the adapter that is loaded."""
+    with in_place_of_logits(model):
         groups = list(model.forward.passes(examples))
         found = [model.forward.head_logits([examples[i] for i in group]) for group in groups]
-    finally:
-        hook.remove()
     return torch.cat(found)[np.argsort(np.concatenate(groups))]
+
+
+def in_place_of_bias(features: Tensor, shifts: Tensor) -> Tensor:
+    """Weights that add about these shifts, through what the rows' features have in common."""
+    mean = features.mean(0)
+    return torch.outer(shifts.to(mean), mean / mean.square().sum())
