@@ -3,6 +3,7 @@
 The server and each client go the same way, so they arrive at the same rows.
 """
 
+from subspace_fl.common.console import log
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from subspace_fl.model.pretrained import Pretrained, open_pretrained
 from subspace_fl.objective import Objective
 from subspace_fl.tasks import task_class
 from subspace_fl.tasks.base import Task
+
+MOST_ABSENT = 0.1  # of a starting adapter's classes
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,13 @@ def prepare(
     )
     if task.has_values and not config.loss.label_range and not on_a_node:
         config = config.replace(label_range=data.value_range())
+    if add_classes and _would_forget(config, data):
+        log.warning(
+            "%-10s data lacks some of init-adapter's classes. So that they are kept, only the "
+            "head's last layer trains; add rows of each to train all of it",
+            "start",
+        )
+        config = config.replace(learning_rate=0)
     task = replace(task, labels=tuple(data.labels), loss=config.loss)
     return _recipe(config, task, history), data
 
@@ -78,6 +88,15 @@ def settle(config: Config, history: History | None = None) -> Recipe:
     """Without data, for a config that names its task and its labels."""
     history = history or History()
     return _recipe(config, _task(config, history), history)
+
+
+def _would_forget(config: Config, data: FederatedData) -> bool:
+    """Factors that learn new classes with no rows of the old ones soon take every text for one."""
+    known, schedule = len(config.reading.labels), config.schedule
+    if not 0 < known < len(data.labels) or schedule.learning_rate != "auto":
+        return False
+    absent = data.training.class_counts(len(data.labels))[:known] == 0
+    return schedule.classifier != "personal" and bool(absent.mean() > MOST_ABSENT)
 
 
 def _task(config: Config, history: History) -> Task:

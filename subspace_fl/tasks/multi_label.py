@@ -1,6 +1,5 @@
 """Any number of classes for each text. The loss is each class's binary cross-entropy, summed."""
 
-from subspace_fl.tasks.base.texts import has_label_column
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -17,7 +16,13 @@ from subspace_fl.model.forward import Example, Scorer
 from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, cells, classes, on_device, tallies
 from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.rows import input_hash
-from subspace_fl.tasks.base.texts import LABELS, LabelledText, TextTask, text_parser
+from subspace_fl.tasks.base.texts import (
+    LABELS,
+    LabelledText,
+    TextTask,
+    has_label_column,
+    text_parser,
+)
 
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
@@ -30,6 +35,7 @@ NAME_SHARE = 0.3  # of a classifier's start: here no softmax takes out what all 
 
 class MultiLabel(TextTask):
     has_tags = ranks = True
+    private = TextTask.private._replace(head_rate=0.04)
     problem_type = "multi_label_classification"
     card_note = f"{TextTask.card_note} A text has each class whose logit is above 0."
 

@@ -1,6 +1,5 @@
 """A number for each text or pair. The loss is the squared error, in quarters of `label-range`."""
 
-from subspace_fl.tasks.base.texts import has_label_column
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +16,13 @@ from subspace_fl.model.forward import Example, Scorer
 from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, classes, on_device
 from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.tallies import CLEAR, Tally
-from subspace_fl.tasks.base.texts import LABELS, LabelledText, TextTask, text_parser
+from subspace_fl.tasks.base.texts import (
+    LABELS,
+    LabelledText,
+    TextTask,
+    has_label_column,
+    text_parser,
+)
 
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
@@ -29,6 +34,7 @@ FURTHEST_WITHOUT_BIAS = 10  # units from zero to the range's middle
 
 class Regression(TextTask):
     has_classes, has_values, signed_tallies, skew_by = False, True, True, "value"
+    private = TextTask.private._replace(head_rate=0.015)
     problem_type = "regression"
     card_note = "Its one logit is the number, on the data's own scale."
 

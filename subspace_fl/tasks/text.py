@@ -1,11 +1,11 @@
 """Continued pre-training: the loss is on a document's tokens after the first, and on its end."""
 
-from subspace_fl.common.batching import in_batches
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from subspace_fl.common.batching import in_batches
 from subspace_fl.common.errors import DataError
 from subspace_fl.config.keys import Reading
 from subspace_fl.model.forward import Example

@@ -51,7 +51,7 @@ def train(
         schedule = replace(schedule, head_learning_rate=task.head_learning_rate)
     rate, head_rate, output = schedule.learning_rate, float(schedule.head_learning_rate), None
     if rate == "auto":
-        rate = automatic_rate(model.pretrained.text_config.hidden_size, len(steps))
+        rate = task.pace * automatic_rate(model.pretrained.text_config.hidden_size, len(steps))
     if class_counts is not None:
         first = (rows[index] for index in np.concatenate(steps)[: len(rows)])
         output = task.head_trainer(model, first, class_counts, schedule)

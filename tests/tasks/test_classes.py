@@ -128,3 +128,10 @@ def test_an_adapter_takes_new_classes_and_keeps_what_it_knew(run, command, writt
     grown = run(name="grown", init_adapter=str(first.path), data=written(rows), num_server_rounds=0)
     assert list(grown.config().reading.labels) == [*first.config().reading.labels, *names]
     assert grown.metrics()[0]["by_class"] == first.metrics()[-1]["by_class"]
+
+    def drift(name, rows, **keys):
+        keys |= {"init_adapter": str(first.path), "data": written(rows), "num_server_rounds": 1}
+        return run(name=name, **keys).metrics()[1]["client_drift"]
+
+    assert drift("only new", rows) == 0 < drift("asked", rows, learning_rate=1e-3)
+    assert drift("both", rows + tiny.rows("classification", 9, seed=5)) > 0

@@ -106,6 +106,7 @@ class Task(ABC):
     signed_tallies: ClassVar[bool] = False  # a sum may be below zero
     head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
     server_momentum: ClassVar[float] = 0.0
+    pace: ClassVar[float] = 1.0  # times the usual automatic `learning-rate`
     private: ClassVar[PrivateDefaults] = PrivateDefaults()
     takes: ClassVar[tuple[str, ...]] = ("text", "pair")  # of a `Query`
     card_note: ClassVar[str]

@@ -1,11 +1,9 @@
 """A tag for each word, such as an entity's. A word is read at its first token."""
 
-from itertools import pairwise
-from subspace_fl.common.batching import in_batches
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from subspace_fl.common.batching import in_batches
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer, sum_by_row
 from subspace_fl.tasks.base import Query, Scores, Wanted, features, on_device, tallies
@@ -34,6 +33,7 @@ WORD = re.compile(r"\w+|[^\w\s]")
 
 class TokenClassification(HeadTask):
     has_tags = windowed = True
+    pace, head_learning_rate = 3.0, 3e-2  # a batch has many words, and so a steady gradient
     takes = ("text",)
     card_note = f"{HeadTask.card_note} Each word's tag is at its first token."
 
