@@ -58,13 +58,13 @@ class Reader:
         """The task, found from the columns if it is "auto". Fails early if a column is missing."""
         for chunk in self._chunks(source):
             with _located(source):
-                return self._interpret(Header(chunk.header, {}, self._sample(chunk)), source)[0]
+                return self._interpret(Header(chunk.header, {}, self._sample(chunk, {})), source)[0]
         raise DataError(f"{source.location} has no rows. {self.first_skipped}".strip())
 
     def entries(self, source: Source) -> Iterator[list[Numbered]]:
         sample: dict[str, list[Any]] = {}
         for chunk in self._chunks(source):
-            sample = self._sample(chunk) | {name: cells for name, cells in sample.items() if cells}
+            sample = self._sample(chunk, sample)
             header = Header(chunk.header, chunk.classes, sample)
             with _located(source):
                 _, parse = self._interpret(header, source)
@@ -95,12 +95,13 @@ class Reader:
         self.skipped += 1
         self.first_skipped = self.first_skipped or message
 
-    def _sample(self, chunk: Chunk) -> dict[str, list[Any]]:
-        """Each column's filled cells."""
+    def _sample(self, chunk: Chunk, earlier: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        """Each column's filled cells, in the first chunk that has any."""
         rows = [row for row in chunk.rows.values() if isinstance(row, Sequence) and not self.sealed]
-        return {
+        return earlier | {
             name: [row[place] for row in rows if not is_blank(row[place : place + 1])]
             for place, name in enumerate(chunk.header)
+            if not earlier.get(name)
         }
 
     def _chunks(self, source: Source) -> Iterator[Chunk]:

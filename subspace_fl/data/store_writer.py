@@ -1,6 +1,7 @@
 """Tokenising sources into the files that a `Store` reads."""
 
 import json
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -52,8 +53,14 @@ class StoreWriter:
         reader = self._reader
         with (folder / "tokens.bin").open("w+b") as file:
             for source in sources:
+                first = len(self._index["values"])
                 for entry, example in encode(source, reader, self._task):
                     self._add(file, source, entry, example)
+                if not reader.sealed and _ends_in_total(self._index["values"][first:]):
+                    raise DataError(
+                        f"{source.location}, row {entry.number}: its number is the total of the "
+                        "rows above. Remove it."
+                    )
             if not self._index["targets"]:
                 problem = f"{sources[0].location} has no usable rows. {reader.first_skipped}"
                 raise DataError(problem.strip())
@@ -125,6 +132,12 @@ class StoreWriter:
             return unpack(file.read(index["offsets"][row + 1] - start)).ids[0]
 
         return groups.by_topic(np.asarray(index["hashes"]), tokens, self._task.tokenizer)
+
+
+def _ends_in_total(values: Sequence[float]) -> bool:
+    """A spreadsheet's last row would outweigh all the others."""
+    stands_out = len(values) > 3 and abs(values[-1]) > max(map(abs, values[:-1]))
+    return stands_out and math.isclose(values[-1], math.fsum(values[:-1]), rel_tol=1e-3)
 
 
 def person_hash(person: str) -> int:

@@ -3,10 +3,10 @@
 The server and each client go the same way, so they arrive at the same rows.
 """
 
-from subspace_fl.common.console import log
 from dataclasses import dataclass, replace
 from typing import Any
 
+from subspace_fl.common.console import log
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.formats import History
 from subspace_fl.config.keys import Lora, Rules, Schedule

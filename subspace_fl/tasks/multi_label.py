@@ -166,7 +166,7 @@ def _flag_columns(header: Header, reading: Reading) -> list[str]:
         for name in others
         if name and Header.normalise(name) != "id" and (sample := header.sample(name))
     }
-    return [name for name, share in shares.items() if share >= 0.8]
+    return [name for name, share in shares.items() if share > 0.5]
 
 
 def _flagged(header: Header, flags: Sequence[int], row: Sequence[Any]) -> list[str]:

@@ -15,6 +15,7 @@ from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer
 from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, classes, on_device
 from subspace_fl.tasks.base.columns import Header
+from subspace_fl.tasks.base.rows import plain
 from subspace_fl.tasks.base.tallies import CLEAR, Tally
 from subspace_fl.tasks.base.texts import (
     LABELS,
@@ -41,9 +42,12 @@ class Regression(TextTask):
     @staticmethod
     def fit(header: Header, reading: Reading) -> Fit:
         sample = header.sample(reading.label_column, NUMBERS)
-        keys = list({classes.class_key(str(cell)) for cell in sample})
-        if reading.labels or sum(map(bool, map(classes.NUMBER.fullmatch, keys))) <= 0.8 * len(keys):
+        written = [classes.class_key(str(cell)) for cell in sample]
+        if reading.labels or 2 * sum(map(bool, map(classes.NUMBER.fullmatch, written))) <= len(
+            written
+        ):
             return Fit.NO
+        keys = list(set(written))
         are_real = classes.real_values(keys, len(sample))
         if has_label_column(header, reading):  # whole numbers there are classes
             return Fit.LIKELY if are_real else Fit.NO
@@ -160,7 +164,7 @@ def _scaled(model: "LoraModel", adapter: Adapter, factor: float, shift: float) -
 
 
 def _number(cell: str) -> float:
-    cell = cell.strip().replace("−", "-")
+    cell = plain(cell).replace("−", "-")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cell):
         raise WholeFileError(f"a comma in {cell!r} may mark thousands. Write numbers as 1234.5")
     try:

@@ -19,20 +19,8 @@ if TYPE_CHECKING:
 
 TEXTS = ("text", "content", "document", "body", "article", "context")
 # Beside any other column, the text may have labels under a name that is not known.
-NO_LABELS = {
-    "",
-    "id",
-    "index",
-    "file",
-    "path",
-    "url",
-    "source",
-    "title",
-    "date",
-    "timestamp",
-    "meta",
-    "metadata",
-}
+NO_LABELS = {"", "id", "index", "file", "path", "url", "source", "title"}
+NO_LABELS |= {"date", "timestamp", "meta", "metadata"}
 WINDOWS_SHOWN = 2
 
 
@@ -47,7 +35,7 @@ class Document(NamedTuple):
 
 
 class Text(LanguageTask):
-    title = "raw text without labels"
+    title = "raw text (set label-column if it has labels)"
     windowed, reads_prose, skew_by = True, True, "topic"
     takes = ("text",)
     card_note = "It continues a text, and was trained without a chat template."
@@ -56,8 +44,7 @@ class Text(LanguageTask):
     def fit(header: Header, reading: Reading) -> Fit:
         if reading.labels or reading.label_column:
             return Fit.NO
-        others = {name for place, name in enumerate(header.normal) if place not in header.used}
-        return Fit.POSSIBLE if len(others - NO_LABELS) == 1 else Fit.UNSURE
+        return Fit.POSSIBLE if len(set(header.normal) - NO_LABELS) == 1 else Fit.UNSURE
 
     @staticmethod
     def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:

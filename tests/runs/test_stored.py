@@ -81,6 +81,18 @@ def test_a_stored_private_run_goes_on_with_its_plan_and_its_account(stored, comm
     assert losses(folder.path, "epsilon") == pytest.approx([0, 2.72, 3.99], abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("task", "next_loss"), [("preference", 0.5939229), ("regression", 1.200797)]
+)
+def test_a_stored_run_keeps_its_reference_scale_and_groups(
+    tmp_path, monkeypatch, command, task, next_loss
+):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-5", tmp_path / "copy"))
+    keys = ["model=base", f"data={task}.jsonl", "device=cpu", "num-server-rounds=2", "resume=true"]
+    command("run", f"--set=output-dir={task}", *(f"--set={key}" for key in keys))
+    assert losses(task)[-1] == pytest.approx(next_loss, rel=1e-4)
+
+
 def test_the_rows_that_an_older_run_trained_on_are_found_again(stored, run):
     folder = stored("format-2/held-out")
     here = folder.config_path.read_text().replace("/tmp/format-2", str(Path.cwd()))

@@ -93,13 +93,14 @@ def test_lists_of_labels_in_any_form(written, content):
         ("auto", 'text,score\nt,0.5\nu,"1,250"\n', "may mark thousands"),
         ("regression", "text,score\nt,0.5\nu,n/a\n", "row 3: 'n/a' is not a number"),
         ("regression", "text,score\nt,0.5\nu,inf\n", "row 3: 'inf' is not a number"),
+        ("auto", "text,score\na,0.5\nb,2\nc,1.25\nTotal,3.75\n", "row 5: its number is the total"),
         ("regression", "text,score\nt,2\nu,2\n", "two different numbers"),
         ("auto", [{"tokens": ["a", "b"], "ner_tags": ["O"]}], "2 words and 1 tags"),
         ("auto", [{"tokens": ["a", "b"], "ner_tags": [0, 3]}], "its tags are numbers"),
         ("auto", [{"chosen": "a", "rejected": "b"}], "no prompt before its answers"),
         ("auto", [{"prompt": "a", "chosen": "b", "rejected": " "}], "'rejected' is empty"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_row_is_named(settings, written, task, content, reason):
     with pytest.raises(UserError, match=reason):

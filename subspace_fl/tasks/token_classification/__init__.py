@@ -1,6 +1,5 @@
 """A tag for each word, such as an entity's. A word is read at its first token."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 CONTEXT_SHARE = 8  # a window's inner edges are one in this many of its tokens each
 MENTION_GROUPS = 4
 WORDS_SHOWN = 60
-WORD = re.compile(r"\w+|[^\w\s]")
 
 
 class TokenClassification(HeadTask):
@@ -42,7 +40,7 @@ class TokenClassification(HeadTask):
 
     @staticmethod
     def row_for(query: Query) -> Words:
-        return Words(WORD.findall(query.text))
+        return Words(columns.WORD.findall(query.text))
 
     @staticmethod
     def classes_in(row: Words) -> Sequence[str]:
@@ -78,7 +76,7 @@ class TokenClassification(HeadTask):
     def _by_word(self, words: Sequence[str], ids: list[int], spans: list[Any]) -> list[list[int]]:
         """Each word's tokens: at least one, and few enough that every window has a first one."""
         starts = list(accumulate(len(word) + 1 for word in words))
-        edges = [0, *np.searchsorted([end for _, end in spans], starts, "right")]
+        edges = [0, *np.searchsorted([end for _, end in spans], starts)]  # a space begins a word
         unknown = [self.tokenizer.unk_token_id or self.tokenizer.pad_token_id]
         return [ids[start:end][: self.max_length // 2] or unknown for start, end in pairwise(edges)]
 

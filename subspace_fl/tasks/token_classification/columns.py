@@ -1,5 +1,6 @@
 """A row of words, with a tag for each."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from subspace_fl.tasks.base.texts import LABELS
 # The usual names, best first.
 WORDS = ("tokens", "words", "text", "sentence")
 TAGS = ("ner_tags", "tags", "labels", "ner", "label", "pos_tags", "upos")
+WORD = re.compile(r"\w+|[^\w\s]")
 
 
 class Words(NamedTuple):
@@ -45,6 +47,8 @@ def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
 
     def parse(row: Sequence[Any]) -> Words:
         listed = _entries(row[words], header.names[words])
+        if tags is None and header.normal[words] not in WORDS[:2] and not cells.is_list(row[words]):
+            listed = WORD.findall(" ".join(listed))  # a sentence, with its punctuation attached
         own = [cells.text(word, "a word", required=False) for word in listed]
         if not own:
             raise DataError(f"{header.names[words]!r} is empty")
