@@ -35,6 +35,7 @@ NAME_SHARE = 0.3  # of a classifier's start: here no softmax takes out what all 
 
 class MultiLabel(TextTask):
     has_tags = ranks = True
+    pace, head_learning_rate = 2.0, 3e-2  # a rare label is in few batches
     private = TextTask.private._replace(head_rate=0.04)
     problem_type = "multi_label_classification"
     card_note = f"{TextTask.card_note} A text has each class whose logit is above 0."

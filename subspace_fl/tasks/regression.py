@@ -35,7 +35,8 @@ FURTHEST_WITHOUT_BIAS = 10  # units from zero to the range's middle
 
 class Regression(TextTask):
     has_classes, has_values, signed_tallies, skew_by = False, True, True, "value"
-    private = TextTask.private._replace(head_rate=0.015)
+    # Steps of a fixed length overshoot a number sooner than a class.
+    private = TextTask.private._replace(head_rate=0.015, momentum=0.0)
     problem_type = "regression"
     card_note = "Its one logit is the number, on the data's own scale."
 

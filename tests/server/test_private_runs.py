@@ -39,7 +39,7 @@ def test_every_task_learns_under_noise(run, written, task, steps):
     data = written(tiny.rows(task, 600, seed=2))
     keys = {"data": data, "epsilon": 8, "num_server_rounds": 6 // steps, "eval_every": 0}
     keys |= {"private_steps": steps, "averaging": 0}
-    keys |= {} if task == "regression" else {"learning_rate": 0.02}
+    keys |= {"learning_rate": 0.02} | ({"head_learning_rate": 0.02} if task == "regression" else {})
     start = run(task, "start", **PRIVATE | keys | {"num_server_rounds": 0}).metrics()[0]
     *earlier, last = run(task, **PRIVATE | keys).metrics()
     assert last["loss"] < 0.95 * start["loss"]
