@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError
 
 from subspace_fl.common import files, paths
 from subspace_fl.common.errors import Refusal, UserError, listing, suggest
-from subspace_fl.config.keys import DEPLOYED_EPSILON, Policy, Privacy
+from subspace_fl.config.keys import DEPLOYED_EPSILON, RAW_TEXT, Policy, Privacy
 from subspace_fl.config.run_config import (
     DEFAULTS,
     Config,
@@ -107,7 +107,8 @@ class Home:
             raise Refusal(f"its policy does not allow the model {model!r:.200}")
         if run.rules.secure_sum is False and not policy.allow_unmasked:
             raise Refusal("its policy does not allow secure-sum=false")
-        if own.get("task", run.basics.task) != run.basics.task:
+        unless_set = "" if run.basics.task == RAW_TEXT else run.basics.task
+        if own.get("task", unless_set) != run.basics.task:
             raise Refusal(f"its data is not for the task {run.basics.task}")
         if own.get("rank", 1) > run.lora.rank:
             raise Refusal(f"its rank is above the run's, which is {run.lora.rank}")

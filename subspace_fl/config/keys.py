@@ -16,6 +16,7 @@ from subspace_fl.common.errors import suggest
 from subspace_fl.common.paths import modules_in
 
 DEMO = "demo"
+RAW_TEXT = "text"  # this task can read most others' files, so a node does it only if it is set to
 DEPLOYED_EPSILON = 4.0
 MOST_NUMBER = 1e30  # of a regression, whose saved head is in float32
 TRACKERS = ("tensorboard", "wandb")
@@ -262,9 +263,11 @@ class Schedule:
     batch_size: int = key(8, "rows in an optimiser step; it does not decide memory", CARD, ge=1)
     learning_rate: float | Auto = key(
         "auto", "of the factors: 0.04 / √(the model's width × the client's steps in a round, "
-        "counted as 4 to 100), times 2 for several labels and 3 for tags; 0 trains only the head's last layer", CARD, ge=0)
+        "counted as 4 to 100), times 2 for several labels and 3 for tags; 0 trains only the "
+        "head's last layer", CARD, ge=0)
     head_learning_rate: float | Auto = key(
-        "auto", "of the head: 1e-2; 3e-2 for tags and several labels, and 3e-4 for multiple choice", CARD, ge=0)
+        "auto", "of the head: 1e-2; 3e-2 for tags and several labels, and 3e-4 for multiple choice",
+        CARD, ge=0)
     adam_beta1: float = key(
         0.9, "AdamW's momentum, except in a skew-aware output layer; with few steps in a round, "
         "0.5 weighs the batches more evenly", ge=0, lt=1)

@@ -16,6 +16,7 @@ from subspace_fl.client.ledger import Ledger
 from subspace_fl.common import files, paths
 from subspace_fl.common.console import log
 from subspace_fl.common.errors import OLD_KIT, Refusal, UserError
+from subspace_fl.config.keys import RAW_TEXT
 from subspace_fl.config.run_config import parse
 from subspace_fl.deploy import keys
 from subspace_fl.deploy.papers import Card, Invitation, read_paper, write_private_folder
@@ -34,7 +35,8 @@ def join(
         raise UserError(f"--model takes a Hub id. For a local copy, write --set model={strange[0]}")
     invitation, settings = read_paper(Invitation, invitation_file), own_settings(given, Path.cwd())
     policy = NodePolicy(models=models)
-    check_data(settings, policy, sites=1)
+    if check_data(settings, policy, sites=1) == RAW_TEXT:
+        settings["task"] = RAW_TEXT
     signing_key, (private, public) = Ed25519PrivateKey.generate(), keys.node_keys()
     card = Card(
         name=name,
@@ -78,8 +80,8 @@ def pin(home: Home, roster: Roster) -> None:
     files.write_whole(home.path / "roster.json", roster.model_dump_json(indent=2))
 
 
-def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> None:
-    """Read every row now, so that no run waits for a node whose file cannot be used."""
+def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> str:
+    """Read every row now, so that no run waits for a file that cannot be used. Returns its task."""
     from subspace_fl.data.reader import Reader
     from subspace_fl.data.sources import evaluation_sources, training_sources
     from subspace_fl.tasks import task_class
@@ -102,6 +104,7 @@ def check_data(settings: dict[str, Any], policy: NodePolicy, sites: int) -> None
         units = len(people) if reader.unit_column else rows
         units = round(units * (1 if held_out else 1 - config.datasets.eval_fraction))
         warn_if_too_few(units, sites, len(labels), policy.epsilon, people=bool(reader.unit_column))
+    return reader.task
 
 
 def run_node(home: Home) -> None:

@@ -74,6 +74,8 @@ class Preference(Instruction):
             )
             if before != other:
                 raise DataError("its two chats differ before their last answer")
+            if not before and prompt is not None and messages.is_chat(row[prompt]):
+                before = messages.turns(row[prompt])
             asked = ask(row, before)
             if not asked.turns or asked.turns[-1]["role"] in ("system", "assistant"):
                 raise DataError("it has no prompt before its answers. Set text-column")

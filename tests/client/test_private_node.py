@@ -68,6 +68,7 @@ def test_a_run_beyond_the_policy_is_refused_by_name_until_the_operator_allows_it
         (briefed(sites, plan={"delta": 0.01}), "does not allow delta above 1e-06"),
         (replace(sites.briefing, plan=None), "do not go together"),
         (replace(sites.briefing, format=2), "UserError"),  # its split would depend on all rows
+        (briefed(sites, task="text", labels=""), "not for the task text"),
         (briefed(sites, max_train_rows=5), "max-train-rows cannot be set"),
         (briefed(sites, max_eval_rows=5), "max-eval-rows cannot be set"),
     ):

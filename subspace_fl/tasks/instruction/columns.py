@@ -63,9 +63,7 @@ def prompt_reader(
     tools = header.find("tools", "", ("tools", "functions"))
 
     def read(row: Sequence[Any], turns: list[Turn]) -> Conversation:
-        if not turns and prompt is not None and messages.is_chat(row[prompt]):
-            turns = messages.turns(row[prompt])
-        elif not turns and prompt is not None:
+        if not turns and prompt is not None:
             parts = header.text(row, prompt), header.text(row, context, required=False)
             turns = [Turn(role="user", content="\n\n".join(p for p in parts if p.strip()))]
         turns = messages.history(None if history is None else row[history]) + turns
