@@ -113,7 +113,8 @@ def for_comparison(comparison: Comparison) -> Path:
         page.sections += overview.weak_classes(example, f" ({whose})")
         page.sections.append(overview.privacy(example, f" ({whose})"))
     keys = rows[0].varied
-    if len(keys) == 1 and isinstance(next(iter(keys.values())), int | float):
+    differs = any(row.varied != keys for row in rows)
+    if differs and len(keys) == 1 and isinstance(next(iter(keys.values())), int | float):
         _against_key(page, comparison, *keys)
     series = _series(rows)
     federated = [line for line, row in zip(series, rows, strict=True) if not row.yardstick]

@@ -88,7 +88,7 @@ def by_round(
         if (
             "clients" not in series.curves[0][0]
         ):  # a yardstick may have a result, but no shared rounds
-            level = np.mean([value for _, value in points[0]])
+            level = np.mean([value for _, value in points[max(points)]])
             axes.axhline(level, label=series.label, **series.look)
         else:
             _band(axes, [points[number] for number in sorted(points)], series.label, series.look)

@@ -46,7 +46,9 @@ class Pair(NamedTuple):
 
 
 class Preference(Instruction):
-    title, has_reference, signed_tallies, skew_by = "preference tuning", True, True, "topic"
+    title, skew_by = "preference tuning", "topic"
+    has_reference = signed_tallies = True
+    server_momentum = 0.7
 
     @classmethod
     def for_model(cls, base: "Pretrained") -> type[Task]:

@@ -66,6 +66,8 @@ def test_flwr_run_equals_one_process_also_when_resumed_on_more_nodes(
             row.pop("dropped"),
         )
         assert found.keys() == row.keys()
+        for client, scores in row.pop("by_client", {}).items():
+            assert found["by_client"][client] == pytest.approx(scores, rel=1e-3)
         for key, value in row.items():
             assert found[key] == (value and pytest.approx(value, rel=1e-3)), key
 
