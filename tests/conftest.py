@@ -104,3 +104,8 @@ def demo_model():
 def log_reaches_caplog():
     log.handlers, log.propagate = [], True
     log.setLevel(logging.INFO)
+
+
+def pytest_collection_modifyitems(items):
+    """The `flwr run` tests take minutes. In their own place they would run last, and alone."""
+    items.sort(key=lambda item: item.path.as_posix().replace("transport/test_flwr_run", "server/"))
