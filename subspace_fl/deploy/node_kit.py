@@ -35,8 +35,11 @@ def join(
         raise UserError(f"--model takes a Hub id. For a local copy, write --set model={strange[0]}")
     invitation, settings = read_paper(Invitation, invitation_file), own_settings(given, Path.cwd())
     policy = NodePolicy(models=models)
-    if check_data(settings, policy, sites=1) == RAW_TEXT:
-        settings["task"] = RAW_TEXT
+    if check_data(settings, policy, sites=1) == RAW_TEXT != settings.get("task"):
+        raise UserError(
+            "The data has no column that is known as labels. Set label-column or, if a run may "
+            "learn to write these texts themselves, set task=text."
+        )
     signing_key, (private, public) = Ed25519PrivateKey.generate(), keys.node_keys()
     card = Card(
         name=name,

@@ -64,11 +64,12 @@ class Preference(Instruction):
     @staticmethod
     def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
         if not labelled:
-            return columns.parser(header, replace(reading, response_column=""), labelled=False)
+            only_prompts = replace(reading, response_column="")
+            return columns.parser(header, only_prompts, labelled=False, chats=True)
         chosen = header.require("response-column", reading.response_column, CHOSEN)
         rejected = header.require("rejected-column", reading.rejected_column, REJECTED)
         prompt = header.find("text-column", reading.text_column, columns.PROMPTS)
-        ask = columns.prompt_reader(header, reading, prompt)
+        ask = columns.prompt_reader(header, reading, prompt, chats=True)
 
         def parse(row: Sequence[Any]) -> Pair:
             (*before, better), (*other, worse) = (
@@ -76,8 +77,6 @@ class Preference(Instruction):
             )
             if before != other:
                 raise DataError("its two chats differ before their last answer")
-            if not before and prompt is not None and messages.is_chat(row[prompt]):
-                before = messages.turns(row[prompt])
             asked = ask(row, before)
             if not asked.turns or asked.turns[-1]["role"] in ("system", "assistant"):
                 raise DataError("it has no prompt before its answers. Set text-column")

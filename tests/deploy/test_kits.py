@@ -109,6 +109,16 @@ def test_a_file_that_cannot_be_read_stops_the_join_and_the_start(sites, join, wr
     assert started.returncode == 1 and "a.jsonl, row 1" in started.stderr
 
 
+def test_raw_text_joins_only_if_its_operator_says_so(sites, command, written, tmp_path):
+    joining = "join", tmp_path / "server/invitation.json", tmp_path / "new", "--name", "c"
+    data = "--data", written("text,source\none,a\ntwo,b\n")
+    with pytest.raises(UserError, match="set task=text"):
+        command(*joining, *data)
+    assert not (tmp_path / "new").exists()
+    command(*joining, *data, "--set", "task=text")
+    assert Home(tmp_path / "new").settings["task"] == "text"
+
+
 def test_kits_of_version_0_2_stop_with_the_upgrade_step(command, tmp_path):
     script = subprocess.run(
         [sys.executable, "-m", "subspace_fl.node", "name=a"], capture_output=True

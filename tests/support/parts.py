@@ -13,13 +13,12 @@ from subspace_fl.model.lora import LoraModel
 ROOT = Path(__file__).parents[2]
 
 
-def read(location, **keys):
+def read(location, labelled=True, **keys):
     """The rows that a run would read from a file."""
     config = parse({}).replace(data=str(location), **keys)
     sources, task = training_sources(config.datasets), config.basics.task
-    reader = Reader(
-        find_task(config.datasets, config.reading) if task == "auto" else task, config.reading
-    )
+    task = find_task(config.datasets, config.reading) if task == "auto" else task
+    reader = Reader(task, config.reading, labelled=labelled)
     return [entry.row for source in sources for chunk in reader.entries(source) for entry in chunk]
 
 

@@ -43,6 +43,7 @@ class Sites:
                 folder / f"{name}.jsonl", tiny.rows(config.basics.task, 20 + seed, seed)
             )
             own = {"data": data, "model": config.basics.model} | settings.get(name, {})
+            own |= {"task": "text"} if config.basics.task == "text" else {}
             cards.append(
                 node_kit.join(folder / "server/invitation.json", folder / name, name, own, [])
             )

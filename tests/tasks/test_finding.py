@@ -134,6 +134,8 @@ def test_a_preference_is_the_same_as_text_and_as_chats(written):
     ]
     found = [read(written([form])) for form in forms]
     assert all(rows == found[0] for rows in found) and [found[0][0].chosen] == good
+    for form in forms[:2]:  # as `predict` reads them
+        assert read(written([form]), task="preference", labelled=False) == [found[0][0].prompt]
     with pytest.raises(UserError, match="differ before their last answer"):
         read(written([{"chosen": asked + good, "rejected": said("user", "how") + bad}]))
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from subspace_fl.common.errors import DataError
+from subspace_fl.config.keys import Reading
 from subspace_fl.model.forward import Example
-from subspace_fl.tasks.base import Query, Task, Wanted, generation
+from subspace_fl.tasks.base import Parser, Query, Task, Wanted, generation
+from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.language import LanguageTask
 from subspace_fl.tasks.base.tallies import Tally
 from subspace_fl.tasks.instruction import answers, columns
@@ -32,7 +34,10 @@ class Instruction(LanguageTask):
     card_note = "Prompt it through the chat template of the tokenizer in this folder."
 
     fit = staticmethod(columns.fit)
-    parser = staticmethod(columns.parser)
+
+    @staticmethod
+    def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
+        return columns.parser(header, reading, labelled=labelled)
 
     @staticmethod
     def row_for(query: Query) -> Conversation:

@@ -26,7 +26,7 @@ def fit(header: Header, reading: Reading) -> Fit:
     return Fit.LIKELY if has_answers and not (reading.label_column or reading.labels) else Fit.NO
 
 
-def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
+def parser(header: Header, reading: Reading, *, labelled: bool, chats: bool = False) -> Parser:
     by_columns = reading.text_column or reading.response_column
     chat = header.find("messages-column", reading.messages_column, () if by_columns else MESSAGES)
     response = prompt = reasoning = None
@@ -36,7 +36,7 @@ def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
             reasoning = header.find("reasoning", "", ("reasoning_content",))
         usual = PROMPTS if labelled else (*PROMPTS, "text")
         prompt = header.require("text-column", reading.text_column, usual)
-    ask = prompt_reader(header, reading, prompt)
+    ask = prompt_reader(header, reading, prompt, chats=chats)
     if labelled and "label" in header.normal and header.normal.index("label") not in header.used:
         header.checks[header.normal.index("label")] = _check_unrated
 
@@ -52,9 +52,12 @@ def parser(header: Header, reading: Reading, *, labelled: bool) -> Parser:
 
 
 def prompt_reader(
-    header: Header, reading: Reading, prompt: int | None
+    header: Header, reading: Reading, prompt: int | None, *, chats: bool
 ) -> Callable[[Sequence[Any], list[Turn]], Conversation]:
-    """Reads a row's system prompt, history and tools, around these turns or else its prompt."""
+    """Reads a row's system prompt, history and tools, around these turns or else its prompt.
+
+    With `chats`, a prompt may be a list of messages.
+    """
     context = None
     if prompt is not None:
         context = header.find("context-column", reading.context_column, CONTEXTS)
@@ -63,6 +66,8 @@ def prompt_reader(
     tools = header.find("tools", "", ("tools", "functions"))
 
     def read(row: Sequence[Any], turns: list[Turn]) -> Conversation:
+        if chats and not turns and prompt is not None and messages.is_chat(row[prompt]):
+            turns = messages.turns(row[prompt])
         if not turns and prompt is not None:
             parts = header.text(row, prompt), header.text(row, context, required=False)
             turns = [Turn(role="user", content="\n\n".join(p for p in parts if p.strip()))]
