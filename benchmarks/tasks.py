@@ -69,7 +69,8 @@ def stock(task, train, test, rounds, scratch):
 
 def measure(task, options, scratch):
     model, folder, *names, _ = WORK[task]
-    train, test = (read(task, options.data / folder / name) for name in names)
+    both = (read(task, options.data / folder / name) for name in names)
+    train, test = ([r for r in rows if len(r.get("text", "")) <= options.longest] for rows in both)
     train = random.Random(0).sample(train, round(options.share * len(train)))
     test = test[: options.test_rows]
     keys = {"model": model, "precision": "float32", "eval-every": 0}
@@ -96,6 +97,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("tasks", nargs="*", help=", ".join(WORK))
     parser.add_argument("--share", type=float, default=1.0, help="of the training rows")
+    parser.add_argument("--longest", type=int, default=math.inf, help="characters in a text")
     parser.add_argument("--test-rows", type=int)
     parser.add_argument("--rounds", type=int, default=10, help="and the stock run's epochs")
     parser.add_argument("--side", action="append", choices=SIDES)

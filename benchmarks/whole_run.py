@@ -40,5 +40,6 @@ if __name__ == "__main__":
         "eval-data": f"{data}/test.csv",
     }
     theirs = time_run(baseline, shared, "--federation-config", "num-supernodes=10")
-    ours = time_run(HERE.parent, shared | {"model-dropout": True})  # as the baseline has it
+    same_work = {"model-dropout": True, "classifier": "skew-aware"}  # the baseline fits no head
+    ours = time_run(HERE.parent, shared | same_work)
     print(f"subspace-fl {ours:.0f} s, the baseline app {theirs:.0f} s: {theirs / ours:.1f}x")

@@ -1,3 +1,3 @@
 """Federated LoRA fine-tuning of language models, as a Flower app."""
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"

@@ -138,6 +138,8 @@ class Node:
         ranks = {config.lora.rank, run.lora.rank}
         for adapter in filter(None, (request.train, request.evaluate, request.reference)):
             client.model.check_fit(adapter, ranks)
+        if request.fit:
+            client.model.check_head(request.fit)
         if plan := ask.briefing.plan:
             share = config.datasets.eval_fraction
             facts["epsilon"] = Ledger(home).spend(ask.briefing.run_id, plan, share, request.cost)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from subspace_fl.client import head_gradient
 from subspace_fl.client.private import PrivateWork
+from subspace_fl.common.errors import Refusal
 from subspace_fl.common.seeds import derive_seed, stream
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.data.store import Rows
@@ -28,6 +30,8 @@ class Client:
     plan: Plan | None = None  # of a private run
 
     def answer(self, request: Request) -> Reply:
+        if request.fit is not None:
+            return self._for_the_fit(request, request.fit)
         if (summing := request.summing) is None:
             return self._in_the_clear(request)
         tallies, start = self.recipe.task.tally_names, request.train
@@ -62,6 +66,13 @@ class Client:
         self.model.load(request.evaluate, self.recipe.lora.lora_alpha)
         rows = self._rows(request, self.data.evaluation_rows)
         return scoring.evaluate(self.model, self.recipe.task, rows, last=request.last)
+
+    def _for_the_fit(self, request: Request, head: Adapter) -> Reply:
+        if self.plan or self.recipe.schedule.classifier != "fitted" or not request.summing:
+            raise Refusal("the run fits no head")
+        rows, by_rows = self._rows(request, self.data.training_rows), request.summing.by_rows
+        values, means = head_gradient.at(head, self.recipe, self.model, rows, by_rows=by_rows)
+        return Reply(vector=request.fit_layout(self.model.output_name).encode(values, means))
 
     def _in_the_clear(self, request: Request) -> Reply:
         scores = self._scores(request)

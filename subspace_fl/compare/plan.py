@@ -185,9 +185,8 @@ def _contenders(
         options = named & options_of(config.method.strategy).keys() if named else set()
         unclaimed -= options
         config = with_keys(config, {key: keys[key] for key in options & keys.keys()})
-        own = [
-            {k: v for k, v in found.items() if k in KEYS or k in options} for found in candidates
-        ]
+        tuned = (KEYS.keys() | options) - ({"learning-rate"} if yardstick == "head-only" else set())
+        own = [{k: v for k, v in found.items() if k in tuned} for found in candidates]
         for values in own:
             with_keys(config, values)  # a wrong one is reported before any run
         own = list({describe(values): values for values in own}.values())

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 5
+FORMAT = 6
 # For each older format, the keys that its configs lack, with the values that its runs had.
 ADDED_AFTER: dict[int, dict[str, Any]] = {
     1: {
@@ -34,6 +34,7 @@ ADDED_AFTER: dict[int, dict[str, Any]] = {
         "label-range": "",
         "dpo-beta": 0.1,
     },
+    5: {},
 }
 
 
@@ -57,3 +58,8 @@ class History:
         set by its fingerprint, give a causal classifier a pair without a separator, and put LoRA
         on every linear layer."""
         return self.format < 3
+
+    @property
+    def fits_heads(self) -> bool:
+        """Before format 6, "auto" stood for no fit, and for mean pooling only in a private run."""
+        return self.format >= 6

@@ -272,9 +272,10 @@ class Schedule:
         0.9, "AdamW's momentum, except in a skew-aware output layer; with few steps in a round, "
         "0.5 weighs the batches more evenly", ge=0, lt=1)
     max_grad_norm: float = key(1.0, "0 does not clip", ge=0)
-    classifier: Literal["skew-aware", "plain", "personal"] = key(
-        "skew-aware", "how a [classification head](methods.md#the-classifier) starts and trains; "
-        "`plain` is a random start and AdamW, and `personalize` sets `personal`")
+    classifier: Literal["auto", "fitted", "skew-aware", "plain", "personal"] = key(
+        "auto", "how a [head](methods.md#the-classifier) starts and trains: `skew-aware`; also "
+        "`fitted` first, as a new one for a class or a number is; or `plain`, from a random start "
+        "with AdamW. `personalize` sets `personal`", CARD)
 
 
 @dataclass(frozen=True)

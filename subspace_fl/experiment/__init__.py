@@ -16,12 +16,13 @@ from subspace_fl.data.reader import find_task
 from subspace_fl.experiment import privacy
 from subspace_fl.model import pooling
 from subspace_fl.model.adapter import role
-from subspace_fl.model.loading import ModelSpec
+from subspace_fl.model.loading import ModelSpec, has_head
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.model.pretrained import Pretrained, open_pretrained
 from subspace_fl.objective import Objective
 from subspace_fl.tasks import task_class
 from subspace_fl.tasks.base import Task
+from subspace_fl.tasks.base.head import HeadTask
 
 MOST_ABSENT = 0.1  # of a starting adapter's classes
 
@@ -122,10 +123,11 @@ def _recipe(config: Config, task: Task, history: History) -> Recipe:
     if task.has_values and not config.loss.label_range:
         raise UserError("A deployed regression needs label-range, such as '0,5'.")
     if config.privacy.is_on:
-        privacy.check(config, history, has_head=not task.auto_class(base).endswith("LM"))
+        privacy.check(config, history, has_head=has_head(task.auto_class(base)))
         config = config.replace(**privacy.defaults(config, task, base.text_config.hidden_size))
     found: dict[str, Any] = {"labels": task.labels, "max_length": task.max_length}
-    found["pooling"] = _pooling(config, task, base)
+    found["classifier"] = classifier = _classifier(config, task, base, history)
+    found["pooling"] = _pooling(config, task, base, classifier)
     if config.schedule.head_learning_rate == "auto":
         found["head_learning_rate"] = task.head_learning_rate
     if config.rules.server_momentum == "auto":
@@ -146,12 +148,30 @@ def _recipe(config: Config, task: Task, history: History) -> Recipe:
     return Recipe(task, model, lora, config.schedule, config.rules, config.basics.seed, config)
 
 
-def _pooling(config: Config, task: Task, base: Pretrained) -> str:
+def can_fit_head(config: Config, task: Task) -> bool:
+    return isinstance(task, HeadTask) and not (config.privacy.is_on or config.lora.init_adapter)
+
+
+def _classifier(config: Config, task: Task, base: Pretrained, history: History) -> str:
+    asked, possible = config.schedule.classifier, can_fit_head(config, task)
+    if asked == "auto":
+        helps = task.fits_head and not base.classes(task.auto_class(base))
+        return "fitted" if possible and helps and history.fits_heads else "skew-aware"
+    if asked == "fitted" and not possible:
+        raise UserError(
+            "A head is fitted only for classes, tags or numbers, without epsilon or init-adapter. "
+            "Set classifier='auto'."
+        )
+    return asked
+
+
+def _pooling(config: Config, task: Task, base: Pretrained, classifier: str) -> str:
     auto_class = task.auto_class(base)
     possible = auto_class.endswith("ForSequenceClassification") and pooling.is_possible(base.config)
     if config.lora.pooling == "auto":  # a saved classifier was trained on the model's own
         is_new = not base.classes(auto_class)
-        return "mean" if possible and is_new and config.privacy.is_on else "model"
+        leans_on_the_head = config.privacy.is_on or classifier == "fitted"
+        return "mean" if possible and is_new and leans_on_the_head else "model"
     if config.lora.pooling == "mean" and not possible:
         raise UserError(
             "pooling='mean' is for a head on a whole text, with a model of the type bert."

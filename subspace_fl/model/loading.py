@@ -32,6 +32,10 @@ class ModelSpec:
     mean_pooling: bool = False
 
 
+def has_head(auto_class: str) -> bool:
+    return not auto_class.endswith("LM")
+
+
 def head_modules(model: Any) -> list[str]:
     """What the task adds around the backbone. A vocabulary projection stays frozen."""
     if model.can_generate():

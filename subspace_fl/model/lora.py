@@ -82,7 +82,9 @@ class LoraModel:
             name: parameter.detach().to("cpu", torch.float32, copy=True)
             for name, parameter in (self.parameters | self._frozen).items()
         }
-        packs, self.path = accelerate(base) if spec.machine.fast_path else (False, "plain path")
+        packs, self.path = False, "plain path"
+        if spec.machine.fast_path:
+            packs, self.path = accelerate(base, mean_pooling=spec.mean_pooling)
         graphs, saves_memory = None, spec.machine.quantize or spec.machine.gradient_checkpointing
         if packs and self.device.type == "cuda" and not saves_memory and can_record(base.config):
             graphs, self.path = Graphs(base, self.pretrained.positions), f"{self.path}, CUDA graphs"
@@ -169,6 +171,11 @@ class LoraModel:
             raise Refusal("it was sent an adapter that does not fit the run's model and rank")
         if not all(tensor.isfinite().all() for tensor in adapter.values()):
             raise Refusal("it was sent an adapter with NaN or infinity in it")
+
+    def check_head(self, head: Adapter) -> None:
+        if head.keys() != self.head.keys():
+            raise Refusal("it was sent a head that is not the run's")
+        self.check_fit(self.new_adapter(rank=1, seed=0) | head, [1])
 
     def _shapes_fit(self, adapter: Adapter, rank: int) -> bool:
         for name, tensor in adapter.items():

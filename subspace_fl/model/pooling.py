@@ -7,6 +7,7 @@ identity. Stock PEFT makes room for that layer with `layer_replication`.
 from typing import Any
 
 import torch
+from torch import Tensor
 
 LOUD = 2.0**10  # the mean drowns the first token, which the layer's residual adds to it
 QUIET = 2.0**-4  # keeps the pooler's tanh nearly straight
@@ -32,6 +33,13 @@ def install(model: Any) -> list[str]:
     layers.append(layer)
     model.config.num_hidden_layers = len(layers)
     return [f"bert.encoder.layer.{len(layers) - 1}", "bert.pooler"]
+
+
+def first_tokens(layer: Any, hidden: Tensor, lengths: Tensor) -> Tensor:
+    """What `install`'s layer makes of each padded sequence's first token, without its products."""
+    real = torch.arange(hidden.shape[1], device=hidden.device) < lengths[:, None]
+    mean = (hidden * real[..., None]).sum(1, keepdim=True) / lengths[:, None, None]
+    return layer.output.LayerNorm(layer.attention.output.LayerNorm(LOUD * mean + hidden[:, :1]))
 
 
 def replication(layers: int) -> list[tuple[int, int]]:

@@ -12,7 +12,7 @@ from subspace_fl.common import files
 from subspace_fl.runs.folder import RunFolder
 from subspace_fl.runs.gain import HEADLINES, SCORES, Gain, headline, scores_in
 
-YARDSTICKS = ("centralized", "local-only", "personal")
+YARDSTICKS = ("centralized", "head-only", "local-only", "personal")
 RANKED = (*HEADLINES, "loss")
 VALIDATED = [f"validation_{key}" for key in RANKED]
 MANIFEST = "comparison.json"

@@ -27,6 +27,7 @@ LOOKS = {
     "flexlora": ("#332288", "<"),
     "fedrot-lora": ("#999933", ">"),
     "centralized": ("#000000", ""),
+    "head-only": ("#44AA99", ""),
     "local-only": ("#888888", ""),
 }
 SPARE_COLOURS = np.array(list(product(np.linspace(0.1, 0.85, 6), repeat=3)))
@@ -85,9 +86,7 @@ def by_round(
         if not points:
             continue
         longest = max(longest, len(points))
-        if (
-            "clients" not in series.curves[0][0]
-        ):  # a yardstick may have a result, but no shared rounds
+        if len(series.curves[0]) == 1 and not series.look["marker"]:  # a yardstick without rounds
             level = np.mean([value for _, value in points[max(points)]])
             axes.axhline(level, label=series.label, **series.look)
         else:

@@ -13,6 +13,7 @@ from subspace_fl.privacy import noise
 from subspace_fl.runs.checkpoint import State
 from subspace_fl.server import from_sums, momentum, steps
 from subspace_fl.server.evaluation import Evaluation
+from subspace_fl.server.head_fit import HeadFit, LostError
 from subspace_fl.server.method import Method
 from subspace_fl.server.private import PrivateRun
 from subspace_fl.server.recorder import Recorder
@@ -35,10 +36,13 @@ class Rounds:
     recorder: Recorder
     private: PrivateRun | None = None
     reference: Adapter | None = None  # goes with every request, since clients keep nothing
+    head_fit: HeadFit | None = None  # if the head has still to be fitted
     _clock: float = field(init=False)
     _dropped: dict[str, str] = field(init=False)  # in this round: who, and why
 
     def run(self, state: State) -> None:
+        if self.head_fit:
+            state = self._until_enough(self._fit_head, state)
         self._clock = time.monotonic() - state.seconds
         while True:
             self.recorder.save(state)
@@ -48,6 +52,17 @@ class Rounds:
             state = self._until_enough(self._round, state)
         if self.evaluation.is_owed:
             self._until_enough(self._only_evaluate, state)
+
+    def _fit_head(self, state: State, attempt: int) -> State | None:
+        assert self.head_fit is not None
+        present = self.clients.present(max(1, self.rules.min_replies, self._fewest_in_a_sum))
+        try:
+            state = self.head_fit.attempt(state, present, attempt)
+        except LostError as error:
+            self._drop(0, error.failures)
+            return None
+        self._drop(0, state.metrics["dropped"])
+        return replace(state, metrics=state.metrics | {"dropped": self._dropped})
 
     def _round(self, state: State, attempt: int) -> State | None:
         """The next state, or None if too few clients gave a usable reply."""
@@ -95,7 +110,9 @@ class Rounds:
         replies = self._exchange(joined)
         self.evaluation.finish(replies, clients.names)
         updates, unusable = screen(requests, replies, rules.max_update_ratio)
-        self._drop(state, {clients.names[client]: reason for client, reason in unusable.items()})
+        self._drop(
+            state.round + 1, {clients.names[client]: reason for client, reason in unusable.items()}
+        )
         if not steps.are_enough(len(updates), len(chosen), rules):
             return None
         outcome = steps.combine(
@@ -126,7 +143,7 @@ class Rounds:
         request = Request(0, number, start, objective, riding, summing=summing)
         gradients = self.private.gradients(objective) if self.private else []
         total, values, movement = self._add_up(request, chosen, gradients)
-        self._drop(state, total.failures)
+        self._drop(state.round + 1, total.failures)
         if not movement or not steps.are_enough(len(total.clients), len(chosen), self.rules):
             return None
         if self.private and gradients:
@@ -167,9 +184,8 @@ class Rounds:
         """The total, its values and its mean movement. Both are empty if there is no total."""
         layout = request.layout(self.evaluation.tallies, gradients)
         self._charge(request)
-        total = self.clients.add_up(replace(request, reference=self.reference), chosen, layout.size)
-        if total.vector is not None and total.vector[0] != len(total.clients):  # each adds a 1
-            total = Total(None, [], {"all": "the masks did not cancel"})
+        request = replace(request, reference=self.reference)
+        total = self.clients.add_up(request, chosen, layout.size).checked()
         values, movement = ({}, {}) if total.vector is None else layout.decode(total.vector)
         if self.private and (request.train or total.failures):
             self.private.failed = total.failures
@@ -189,10 +205,10 @@ class Rounds:
     def _fewest_in_a_sum(self) -> int:
         return self.clients.fewest_in_a_sum if self.only_sums else 0
 
-    def _drop(self, state: State, reasons: Mapping[str, str]) -> None:
+    def _drop(self, number: int, reasons: Mapping[str, str]) -> None:
         for name, reason in reasons.items():
             self._dropped[name] = reason
-            log.warning("round %d: dropped %s: %s", state.round + 1, name, reason)
+            log.warning("round %d: dropped %s: %s", number, name, reason)
 
     def _until_enough(self, work: Callable[[State, int], State | None], state: State) -> State:
         self._dropped = {}
@@ -204,5 +220,5 @@ class Rounds:
         reasons = "".join(f"\n  {name}: {why}" for name, why in list(self._dropped.items())[:5])
         raise UserError(
             f"Too few clients gave a usable reply, {self.rules.max_failed_rounds} times in a row. "
-            f"Round {state.round} is saved; resume=true goes on from it.{reasons}"
+            f"With resume=true, the run goes on from round {state.round}.{reasons}"
         )

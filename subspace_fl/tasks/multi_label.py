@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from subspace_fl.common.errors import DataError, listing
 from subspace_fl.config.keys import Reading, items
 from subspace_fl.model.adapter import Adapter
-from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, cells, classes, on_device, tallies
+from subspace_fl.model.forward import Example
+from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, cells, classes, tallies
 from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.rows import input_hash
 from subspace_fl.tasks.base.texts import (
@@ -36,6 +37,7 @@ NAME_SHARE = 0.3  # of a classifier's start: here no softmax takes out what all 
 class MultiLabel(TextTask):
     has_tags = ranks = True
     pace, head_learning_rate = 2.0, 3e-2  # a rare label is in few batches
+    head_decay = 0.3
     private = TextTask.private._replace(head_rate=0.04)
     problem_type = "multi_label_classification"
     card_note = f"{TextTask.card_note} A text has each class whose logit is above 0."
@@ -95,20 +97,19 @@ class MultiLabel(TextTask):
         names = [self.labels[tag] for tag in example.tags if tag >= 0]
         return [f"  {texts[0]}", f"  labels: {names}, of {len(self.labels)}"]
 
-    def _new_head(self, model: "LoraModel", *, private: bool) -> Adapter:
+    def _new_head(self, model: "LoraModel", *, gentle: bool) -> Adapter:
         """At first it expects one class in a row."""
-        weight = NAME_SHARE * self._from_names(model, private=private)
+        weight = NAME_SHARE * self._from_names(model, gentle=gentle)
         return self._output(model, weight, -math.log(len(self.labels)))
 
-    def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
-        logits = model.head_logits(examples)
-        right = np.zeros(logits.shape, np.float32)
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
+        right = np.zeros((len(examples), len(self.labels)), bool)
         for own, example in zip(right, examples, strict=True):
-            own[example.tags[example.tags >= 0]] = 1
-        losses = binary_cross_entropy_with_logits(
-            logits, on_device(right, logits), reduction="none"
-        )
-        return Scores(losses.sum(1), logits)
+            own[example.tags[example.tags >= 0]] = True
+        return right
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").sum(1)
 
     def tally(self, scores: Scores, pieces: Sequence[Example]) -> list[tallies.Tally]:
         assert scores.logits is not None

@@ -13,7 +13,7 @@ import torch
 from subspace_fl.common.errors import DataError, UserError, WholeFileError, listing
 from subspace_fl.config.keys import Reading
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Task, Wanted, cells, pick_one
+from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Task, Wanted, cells, on_device
 from subspace_fl.tasks.base.columns import Header
 
 if TYPE_CHECKING:
@@ -101,7 +101,8 @@ class MultipleChoice(Task):
             scores = model.head_logits(examples)[:, 0]
         by_row = list(scores.split([len(row.ids) for row in examples]))
         logits = torch.nn.utils.rnn.pad_sequence(by_row, batch_first=True, padding_value=-torch.inf)
-        return pick_one(logits, examples)
+        right = on_device([row.target for row in examples], logits)
+        return Scores(torch.nn.functional.cross_entropy(logits, right, reduction="none"), logits)
 
     def predict(
         self, model: "LoraModel", rows: Sequence[Question], wanted: Wanted

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from subspace_fl.common.errors import DataError, UserError, WholeFileError
 from subspace_fl.config.keys import MOST_NUMBER, Reading, Schedule
 from subspace_fl.model.adapter import Adapter
-from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, classes, on_device
+from subspace_fl.model.forward import Example
+from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, classes
 from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.rows import plain
 from subspace_fl.tasks.base.tallies import CLEAR, Tally
@@ -37,6 +38,7 @@ class Regression(TextTask):
     has_classes, has_values, signed_tallies, skew_by = False, True, True, "value"
     # Steps of a fixed length overshoot a number sooner than a class.
     private = TextTask.private._replace(head_rate=0.015, momentum=0.0)
+    fits_head, head_decay = True, 10.0
     problem_type = "regression"
     card_note = "Its one logit is the number, on the data's own scale."
 
@@ -85,9 +87,9 @@ class Regression(TextTask):
         return 0.0 if self.causal else self._scale[0]
 
     def first_head(self, model: "LoraModel", schedule: Schedule, *, private: bool) -> Adapter:
-        return self._new_head(model, private=private)
+        return self._new_head(model, gentle=True)
 
-    def _new_head(self, model: "LoraModel", *, private: bool) -> Adapter:
+    def _new_head(self, model: "LoraModel", *, gentle: bool) -> Adapter:
         """At first it answers with the range's middle."""
         middle, unit = self._scale
         if abs(start := (middle - self._zero) / unit) > FURTHEST_WITHOUT_BIAS:
@@ -108,20 +110,22 @@ class Regression(TextTask):
     def as_trained(self, model: "LoraModel", saved: Adapter) -> Adapter:
         return saved | _scaled(model, saved, 1 / self._scale[1], -self._zero / self._scale[1])
 
-    def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
-        middle, unit = self._scale
-        logits = model.head_logits(examples) + (self._zero - middle) / unit
-        right = on_device([(example.value - middle) / unit for example in examples], logits)
-        return Scores((logits[:, 0] - right).square(), logits)
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
+        values = np.array([example.value for example in examples])
+        return ((values - self._zero) / self._scale[1]).astype(np.float32)
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return (logits[:, 0] - targets).square()
 
     def tally(self, scores: Scores, pieces: Sequence[Example]) -> list[Tally]:
         """The pairs themselves are for ranking, and are not among the names that may be sent."""
         assert scores.logits is not None
         middle, unit = self._scale
         right = [(piece.value - middle) / unit for piece in pieces]
+        predicted = scores.logits[:, 0] + (self._zero - middle) / unit
         return [
             dict(zip(MOMENTS, (1, x, y, x * x, y * y, x * y), strict=True)) | {f"pair {x} {y}": 1}
-            for x, y in zip(scores.logits[:, 0].tolist(), right, strict=True)
+            for x, y in zip(predicted.tolist(), right, strict=True)
         ]
 
     @property
@@ -153,9 +157,9 @@ class Regression(TextTask):
     def predict(
         self, model: "LoraModel", rows: Sequence[LabelledText], wanted: Wanted
     ) -> Iterator[tuple[dict[str, Any], Example]]:
-        examples, (middle, unit) = self.encode(rows), self._scale
+        examples = self.encode(rows)
         for logits, example in zip(self._logits(model, examples), examples, strict=True):
-            yield {"value": middle + unit * logits.item()}, example
+            yield {"value": self._zero + self._scale[1] * logits.item()}, example
 
 
 def _scaled(model: "LoraModel", adapter: Adapter, factor: float, shift: float) -> Adapter:

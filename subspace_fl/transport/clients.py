@@ -36,11 +36,18 @@ class Clients(ABC):
 
     def add_up(self, request: Request, chosen: list[int], size: int) -> Total:
         """The sum of the replies' vectors. A simulation needs no masks: they would cancel."""
+        return self.add_up_unmasked(request, chosen, size)
+
+    def add_up_unmasked(self, request: Request, chosen: list[int], size: int) -> Total:
         replies = self.exchange({client: replace(request, client=client) for client in chosen})
-        total = np.zeros(size, np.int64)
-        for reply in replies.values():
-            total += reply.vector
-        return Total(total, [self.names[client] for client in chosen], {})
+        total, names, failures = np.zeros(size, np.int64), [], {}
+        for client in chosen:
+            if (reply := replies[client]).failure or len(reply.vector) != size:
+                failures[self.names[client]] = reply.failure or "its array has the wrong size"
+            else:
+                total += reply.vector
+                names.append(self.names[client])
+        return Total(total if names else None, names, failures)
 
 
 class InProcess(Clients):

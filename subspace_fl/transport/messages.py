@@ -16,6 +16,9 @@ if TYPE_CHECKING:  # most steps of a masked sum need no model library
     from subspace_fl.privacy.sums import Layout
 
 SCORE_SUMS = ("rows", "count", "loss-sum")  # and the task's tallies
+# Of a head's fit. The last two are times the weight; "square" is the features' mean squared length.
+FIT_VALUES = ("weight", "examples", "features", "train_loss", "square")
+FEATURE_MEAN = "feature-mean"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Request:
     last: bool = False  # `evaluate` is the run's result
     summing: Summing | None = None
     reference: "Adapter | None" = None  # what a loss compares with, if not the base model
+    fit: "Adapter | None" = None  # a head on the frozen model, whose gradient is wanted
 
     @property
     def cost(self) -> Spent:
@@ -70,6 +74,14 @@ class Request:
         values += [*SCORE_SUMS, *tallies] if self.evaluate else []
         return Layout(values, {name: start[name].shape for name in sorted(names) if start})
 
+    def fit_layout(self, output: str) -> "Layout":
+        """The same with `fit`, where the output layer's weight has this name."""
+        from subspace_fl.privacy.sums import Layout
+
+        assert self.fit is not None
+        weight = self.fit[output]
+        return Layout(FIT_VALUES, {output: weight.shape, FEATURE_MEAN: weight[:1].shape})
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -85,6 +97,12 @@ class Total:
     vector: "np.ndarray | None"  # None if too few clients were left
     clients: list[str]
     failures: dict[str, str]
+
+    def checked(self) -> "Total":
+        """Each client adds a 1 in the first place."""
+        if self.vector is None or self.vector[0] == len(self.clients):
+            return self
+        return Total(None, [], {"all": "the masks did not cancel"})
 
 
 NO_REPLY = Reply(failure="no reply in time")

@@ -21,7 +21,7 @@ MAX_VALUES_BYTES = 2**20
 Model = TypeVar("Model", bound=Strict)
 Step = Literal["greet", "work", "advertise", "share", "mask", "confirm", "reveal", "close"]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
-ROLES = ("train", "evaluate", "reference")  # of a request's adapters
+ROLES = ("train", "evaluate", "reference", "fit")  # of a request's adapters
 FEW = Field(max_length=MAX_SITES)
 
 
@@ -46,6 +46,7 @@ class Ask(Strict):
     train: Literal["train"] | None = None
     evaluate: Literal["train", "evaluate"] | None = None
     reference: Literal["train", "evaluate", "reference"] | None = None
+    fit: Literal["fit"] | None = None
     last: bool = False
     summing: Summing | None = None
     # The steps of a masked sum.

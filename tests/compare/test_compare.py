@@ -8,6 +8,7 @@ import pytest
 import tiny
 from matplotlib.colors import to_rgb
 from parts import ROOT
+from safetensors.torch import load_file
 
 from subspace_fl.common.errors import UserError
 from subspace_fl.compare import runner
@@ -51,6 +52,16 @@ def test_methods_meet_the_same_batches_and_yardsticks_as_many_examples(compare, 
     assert examples("local-only/seed-1/client-*") == examples("fedsvd/seed-1")
     assert 0 <= examples("centralized/seed-1") - examples("fedsvd/seed-1") < 2  # whole rounds
     assert all(len(row.finals) == 1 for row in found.rows)
+
+
+@pytest.mark.parametrize("task", ["classification", "multiple-choice", "instruction"])
+def test_head_only_trains_no_factor(compare, settings, task):
+    keys = (f"{key}={value}" for key, value in settings(task).given.items())
+    found = compare("head-only", *keys, seeds="1", sweep=["learning-rate=1e-3,1e-2"], report=True)
+    (folder,) = map(RunFolder, found.folder.glob("head-only/*"))
+    factors = [t for name, t in load_file(folder.weights_path).items() if "lora_B" in name]
+    assert factors and not any(factor.any() for factor in factors)
+    assert any(row["examples"] for row in folder.metrics()) == (task != "instruction")
 
 
 def test_values_and_best_rounds_are_chosen_on_validation_rows(compare, tmp_path):

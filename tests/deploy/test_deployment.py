@@ -117,6 +117,7 @@ def site(tmp_path_factory, model_folder):
                 "labels": ",".join(tiny.WORDS),
                 "rank": 2,
                 "epsilon": "none",
+                "classifier": "skew-aware",  # a fit's sums take a while
                 "output-dir": str(folder / name),
             }
             config |= {key.replace("_", "-"): value for key, value in changes.items()}

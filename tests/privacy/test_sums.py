@@ -135,8 +135,9 @@ def test_a_client_that_diverges_holds_itself_back(run, monkeypatch):
         shift = 1000 * ((request.round, request.client) == (2, 1))
         return {name: tensor + shift for name, tensor in trained.items()}, metrics
 
-    usual = run(name="usual", secure_sum=True).metrics()
+    keys = {"secure_sum": True, "classifier": "skew-aware"}
+    usual = run(name="usual", **keys).metrics()
     monkeypatch.setattr(Client, "_train", diverging)
-    metrics = run(secure_sum=True).metrics()
+    metrics = run(**keys).metrics()
     assert [row["bounded"] for row in metrics[1:]] == [0, 1] and not usual[2]["bounded"]
     assert metrics[2]["client_drift"] < 1e3 * usual[2]["client_drift"]

@@ -13,9 +13,11 @@ import tiny
 from parts import ROOT, prepare
 from tokenizers import normalizers
 
+from subspace_fl import experiment
 from subspace_fl.common import cache, paths
 from subspace_fl.common.errors import UserError
 from subspace_fl.config import run_config
+from subspace_fl.config.formats import History
 from subspace_fl.model.lora import ModelSlot
 from subspace_fl.model.pretrained import open_pretrained
 from subspace_fl.runs import resuming
@@ -91,6 +93,18 @@ def test_a_stored_run_keeps_its_reference_scale_and_groups(
     keys = ["model=base", f"data={task}.jsonl", "device=cpu", "num-server-rounds=2", "resume=true"]
     command("run", f"--set=output-dir={task}", *(f"--set={key}" for key in keys))
     assert losses(task)[-1] == pytest.approx(next_loss, rel=1e-4)
+
+
+def test_a_stored_run_goes_on_from_its_fitted_head(stored, command):
+    folder = stored("format-6/fitted")  # stopped before its first round
+    keys = ["model=base", "data=all.jsonl", "device=cpu", "num-server-rounds=1", "resume=true"]
+    command("run", "--set=output-dir=stored", *(f"--set={key}" for key in keys))
+    assert losses(folder.path) == pytest.approx([0.841965, 1.159909], rel=1e-3)
+
+
+def test_an_older_formats_defaults_fit_no_head(settings):
+    recipe = experiment.prepare(settings(), History(5))[0]
+    assert (recipe.schedule.classifier, recipe.lora.pooling) == ("skew-aware", "model")
 
 
 def test_the_rows_that_an_older_run_trained_on_are_found_again(stored, run):

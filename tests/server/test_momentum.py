@@ -47,9 +47,9 @@ def test_a_mix_of_rounds_against_the_dense_formula(name, share):
 
 
 def test_a_factor_that_no_client_trains_stays_as_it_was(run):
+    keys = {"strategy": "ffa-lora", "pooling": "model"}
     before, after = (
-        load_file(run(name=f"run{n}", strategy="ffa-lora", num_server_rounds=n).weights_path)
-        for n in (0, 3)
+        load_file(run(name=f"run{n}", num_server_rounds=n, **keys).weights_path) for n in (0, 3)
     )
     assert all(before[name].equal(after[name]) == ("lora_A" in name) for name in before)
 

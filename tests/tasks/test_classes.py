@@ -94,8 +94,8 @@ def test_a_checkpoints_head_is_kept_by_name(run, model_folder, tmp_path, caplog,
     found = load_file(run(model=str(tmp_path / "tuned"), num_server_rounds=0).weights_path)
     assert ("kept from the model" in caplog.text) == bool(rows)
     if not rows:
-        expected = load_file(run(name="plain", num_server_rounds=0).weights_path)
-        torch.testing.assert_close(found, expected)
+        headless = run(name="plain", num_server_rounds=0, classifier="skew-aware")
+        torch.testing.assert_close(found, load_file(headless.weights_path))
     for name, saved in ((WEIGHT, model.classifier.weight), (BIAS, model.classifier.bias)):
         for own, row in zip(found[name], rows or (), strict=bool(rows)):
             torch.testing.assert_close(own, saved.mean(0) if row is None else saved[row])

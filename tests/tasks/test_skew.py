@@ -26,7 +26,8 @@ def stock_features(folder, texts):
 
 
 def test_the_output_layer_starts_from_the_label_names(run, model_folder):
-    folder = run(num_server_rounds=0, labels="food,colour,animal,very_old-cat")
+    labels = "food,colour,animal,very_old-cat"
+    folder = run(num_server_rounds=0, labels=labels, classifier="skew-aware")
     names = stock_features(model_folder("bert"), ["food", "colour", "animal", "very old cat"])
     mean = names.mean(0)
     expected = names - torch.outer(names @ mean, mean) / (mean @ mean)
@@ -36,7 +37,7 @@ def test_the_output_layer_starts_from_the_label_names(run, model_folder):
 
 
 def test_the_output_layers_steps_equal_the_dense_formula(settings, model_folder):
-    experiment = prepare(settings())
+    experiment = prepare(settings(pooling="model"))
     model, rows = LoraModel(experiment.spec), experiment.data.evaluation
     start = model.new_adapter(2, seed=0)
     model.load(start, 4)
@@ -95,7 +96,7 @@ def test_a_reply_holds_nothing_by_class_but_the_weights(run, monkeypatch):
     monkeypatch.setattr(
         Client, "answer", lambda *call: replies.append(answer(*call)) or replies[-1]
     )
-    weights = load_file(run(num_server_rounds=1).weights_path)
+    weights = load_file(run(num_server_rounds=1, classifier="skew-aware").weights_path)
     assert len(replies) == 3
     for reply in replies:
         assert reply.trained.keys() == weights.keys() and not reply.sums

@@ -14,9 +14,7 @@ import tomli_w
 from parts import ROOT
 
 from subspace_fl import cli
-from subspace_fl.config.run_config import parse
 from subspace_fl.runs.folder import RunFolder
-from subspace_fl.server_app import run_in_process
 from subspace_fl.transport import launcher
 
 
@@ -119,10 +117,8 @@ def test_the_demo_learns_beats_its_head_alone_and_leaves_no_process(tmp_path, de
     app = checkout(tmp_path / "app")
     subprocess.run([sys.executable, "-m", "subspace_fl.transport.launcher"], cwd=app, check=True)
     (folder,) = (app / "runs").iterdir()
-    accuracy = RunFolder(folder).metrics()[-1]["accuracy"]
-    head_only = parse({}).replace(learning_rate=0, eval_every=0, output_dir=str(tmp_path / "head"))
-    head_accuracy = RunFolder(run_in_process(head_only, report=False)).metrics()[-1]["accuracy"]
-    assert accuracy > 0.8 and accuracy > head_accuracy + 0.15
+    head_only, *_, last = RunFolder(folder).metrics()
+    assert last["accuracy"] > 0.85 and last["accuracy"] > head_only["accuracy"] + 0.04 > 0.8
     folders = [process.info["cwd"] or "" for process in psutil.process_iter(["cwd"])]
     assert not [cwd for cwd in folders if cwd.startswith(str(app))]
 

@@ -6,7 +6,7 @@ from subspace_fl.model import hardware
 from subspace_fl.model.fast import dropout, linear, packing
 
 
-def accelerate(model: Any) -> tuple[bool, str]:
+def accelerate(model: Any, *, mean_pooling: bool) -> tuple[bool, str]:
     """Switch on what suits the model. Returns whether it takes packed rows, and a log phrase."""
     linear.fuse_lora_layers(model)
     if model.device.type == "cpu":
@@ -16,5 +16,5 @@ def accelerate(model: Any) -> tuple[bool, str]:
         hardware.avoid_cudnn_attention()
     if not packing.supports(model):
         return False, f"padded batches (no packed path for this {model.config.model_type} model)"
-    packing.install(model)
+    packing.install(model, mean_pooling=mean_pooling)
     return True, "packed batches"

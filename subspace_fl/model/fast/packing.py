@@ -6,6 +6,7 @@ several choices share stands once. Only attention must know where sequences begi
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from subspace_fl.model import pooling
 from subspace_fl.model.fast.attention import Blocks
 from subspace_fl.model.hardware import to_device
 
@@ -52,6 +54,7 @@ class Packing:
         slots = np.where(borrowed, slots[leader], slots)
         owner, position = np.nonzero(own)
         filler = (0, -len(owner) % LENGTH_MULTIPLE)
+        self.lengths = to_device(lengths, device)
         self.slots = to_device(slots, device)
         self.sources = to_device(np.pad(np.flatnonzero(own), filler), device)
         self.positions = to_device(np.pad(position, filler), device)
@@ -86,7 +89,7 @@ def supports(model: Any) -> bool:
     )
 
 
-def install(model: Any) -> None:
+def install(model: Any, *, mean_pooling: bool) -> None:
     """After this, calling the model with `packing=` takes the packed path. Other calls do not."""
     AttentionInterface.register("packed", _attention)
     AttentionMaskInterface.register("packed", sdpa_mask)
@@ -97,7 +100,9 @@ def install(model: Any) -> None:
     for layer in layers:
         layer.register_forward_pre_hook(_pack_rotations, with_kwargs=True)
     reads_every_token = type(model).__name__.endswith("ForTokenClassification")
-    if model.config.model_type in BERT_FAMILIES and not reads_every_token:
+    if mean_pooling:
+        layers[-1].forward = partial(_pool, layers[-1], layers[-1].forward)
+    elif model.config.model_type in BERT_FAMILIES and not reads_every_token:
         _FirstTokensOnly(layers[-1])
     else:
         layers[-1].register_forward_hook(_unpack_output, with_kwargs=True)
@@ -139,6 +144,12 @@ def _pack_rotations(_: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _unpack_output(_: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
     return packing.unpack(output) if (packing := kwargs.get("packing")) else output
+
+
+def _pool(layer: Any, stock: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if (packing := kwargs.get("packing")) is None:
+        return stock(hidden, *args, **kwargs)
+    return pooling.first_tokens(layer, packing.unpack(hidden), packing.lengths)
 
 
 class _FirstTokensOnly:

@@ -106,6 +106,7 @@ class Task(ABC):
     signed_tallies: ClassVar[bool] = False  # a sum may be below zero
     head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
     server_momentum: ClassVar[float] = 0.0
+    fits_head: ClassVar[bool] = False  # by default
     pace: ClassVar[float] = 1.0  # times the usual automatic `learning-rate`
     private: ClassVar[PrivateDefaults] = PrivateDefaults()
     takes: ClassVar[tuple[str, ...]] = ("text", "pair")  # of a `Query`
@@ -300,6 +301,13 @@ class Task(ABC):
     def _tally_pick(self, right: int, picked: int) -> Tally:
         return {"correct": int(right == picked)}
 
+    def _logits(self, model: "LoraModel", examples: Sequence[Example]) -> list[Tensor]:
+        found: dict[int, Tensor] = {}
+        for numbers, _, scores in self.score_rows(model, examples):
+            assert scores.logits is not None
+            found.update(zip(numbers, scores.logits.cpu(), strict=True))
+        return [found[number] for number in range(len(examples))]
+
     def _predict_picks(
         self,
         model: "LoraModel",
@@ -308,17 +316,13 @@ class Task(ABC):
         options: Callable[[Any], Sequence[dict[str, Any]]],
     ) -> Iterator[tuple[dict[str, Any], Example]]:
         """`predict`, where `options` describes what each of a row's logits stands for."""
-        examples, found = self.encode(rows), {}
-        for numbers, _, scores in self.score_rows(model, examples):
-            assert scores.logits is not None
-            ranked = scores.logits.cpu().softmax(1).sort(dim=1, descending=True, stable=True)
-            chances, picks = (part[:, : max(1, top)].tolist() for part in ranked)
-            for number, own_picks, own_chances in zip(numbers, picks, chances, strict=True):
-                own = options(rows[number])
-                best = zip(own_picks[: len(own)], own_chances, strict=False)
-                listed = [own[pick] | {"probability": chance} for pick, chance in best]
-                found[number] = listed[0] | ({"top": listed} if top else {})
-        return ((found[number], example) for number, example in enumerate(examples))
+        examples = self.encode(rows)
+        for row, logits, example in zip(rows, self._logits(model, examples), examples, strict=True):
+            own = options(row)
+            ranked = logits[: len(own)].softmax(0).sort(descending=True, stable=True)
+            chances, picks = (part[: max(1, top)].tolist() for part in ranked)
+            listed = [own[k] | {"probability": p} for k, p in zip(picks, chances, strict=True)]
+            yield listed[0] | ({"top": listed} if top else {}), example
 
     def _clip(self, text: str) -> str:
         """A huge text's two ends, each far beyond `max_length`. All of it would take gigabytes."""
@@ -342,13 +346,6 @@ class Task(ABC):
                     raise DataError("the tokenizer finds no tokens in it")
                 examples.append(Example([np.array(ids)], [np.array(types)], truncated=truncated))
         return examples
-
-
-def pick_one(logits: Tensor, examples: Sequence[Example]) -> Scores:
-    """The cross-entropy of choosing among each row's logits."""
-    targets = on_device([row.target for row in examples], logits)
-    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-    return Scores(losses, logits)
 
 
 def on_device(values: Any, like: Tensor) -> Tensor:

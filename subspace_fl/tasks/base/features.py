@@ -35,11 +35,16 @@ PLAIN_TEXTS = (
 class Standardiser:
     """A linear map that makes features like these nearly centred, with a spread of length 1."""
 
-    def __init__(self, features: Tensor) -> None:
-        mean, size = features.mean(0), features.square().sum(1).mean().sqrt()
-        self._spread = features.var(0, correction=0).sum().sqrt().maximum(LEAST_SPREAD * size)
+    def __init__(self, mean: Tensor, variance: Tensor) -> None:
+        """`variance` is summed over the features."""
+        size = (mean.square().sum() + variance).sqrt()
+        self._spread = variance.sqrt().maximum(LEAST_SPREAD * size)
         self._direction = torch.nn.functional.normalize(mean, dim=0)
         self._removed = (1 - MEAN_SHARE * self._spread / mean.norm()).clamp(min=0)
+
+    @classmethod
+    def of(cls, features: Tensor) -> "Standardiser":
+        return cls(features.mean(0), features.var(0, correction=0).sum())
 
     def __call__(self, rows: Tensor) -> Tensor:
         along = self._removed * (rows @ self._direction)

@@ -12,7 +12,13 @@ from subspace_fl.common.console import log
 from subspace_fl.config.keys import Schedule
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import PrivateDefaults, Query, Task, features, saved_head
+from subspace_fl.tasks.base import PrivateDefaults, Query, Scores, Task, on_device, saved_head
+from subspace_fl.tasks.base.features import (
+    PLAIN_TEXTS,
+    Standardiser,
+    in_place_of_bias,
+    output_features,
+)
 from subspace_fl.tasks.base.output_optimizer import OutputOptimizer
 
 if TYPE_CHECKING:
@@ -28,6 +34,7 @@ class HeadTask(Task):
         sample_rate=0.33, rate=0.025, head_rate=0.065, head_share=0.9, momentum=0.7
     )
     card_note = "`labels.json` names the classes, in the order of the logits."
+    head_decay: ClassVar[float]  # in a head's fit: 1 / the prior variance of a standardised weight
     problem_type: ClassVar[str | None] = None  # Transformers' name for the loss
 
     def first_head(self, model: "LoraModel", schedule: Schedule, *, private: bool) -> Adapter:
@@ -35,7 +42,8 @@ class HeadTask(Task):
         if kept := saved and saved_head.keep_by_name(saved, known, self.labels, of="the model"):
             return kept
         log.info("%-10s new for these classes", "head")
-        return {} if schedule.classifier == "plain" else self._new_head(model, private=private)
+        gentle = private or schedule.classifier == "fitted"
+        return {} if schedule.classifier == "plain" else self._new_head(model, gentle=gentle)
 
     def adopt_head(self, model: "LoraModel", saved: Adapter, names: Sequence[str]) -> Adapter:
         output = {name: saved[name] for name in model.output_names if name in saved}
@@ -58,8 +66,8 @@ class HeadTask(Task):
             return None
         return self._optimizer(model, first, model.forward, schedule)
 
-    def conditioner(self, model: "LoraModel") -> features.Standardiser:
-        return features.Standardiser(self._features_of(model, features.PLAIN_TEXTS))
+    def conditioner(self, model: "LoraModel") -> Standardiser:
+        return Standardiser.of(self._features_of(model, PLAIN_TEXTS))
 
     def prepare_export(self, merged: Any) -> None:
         names = self.labels or ["value"]
@@ -67,26 +75,39 @@ class HeadTask(Task):
         merged.config.id2label = dict(enumerate(names))
         merged.config.label2id = {label: index for index, label in enumerate(names)}
 
+    def features(self, model: "LoraModel", examples: Sequence[Example]) -> Tensor:
+        """What the output layer sees: a row for each thing that `count` counts."""
+        return output_features(model, examples)
+
     @abstractmethod
-    def _new_head(self, model: "LoraModel", *, private: bool) -> Adapter:
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
+        """What is right for each row of `features`."""
+
+    @abstractmethod
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """One for each row of the output layer's `logits`."""
+
+    def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
+        logits = model.head_logits(examples)
+        return Scores(self.losses(logits, on_device(self.targets(examples), logits)), logits)
+
+    @abstractmethod
+    def _new_head(self, model: "LoraModel", *, gentle: bool) -> Adapter:
         """An output layer that no row has shaped."""
 
-    def _features(self, model: "LoraModel", examples: Sequence[Example]) -> Tensor:
-        return features.output_features(model, examples)
-
     def _features_of(self, model: "LoraModel", texts: Sequence[str]) -> Tensor:
-        return self._features(model, self.encode([self.row_for(Query(text)) for text in texts]))
+        return self.features(model, self.encode([self.row_for(Query(text)) for text in texts]))
 
     def _output(self, model: "LoraModel", weight: Tensor, bias: float) -> Adapter:
         """An output layer that gives about `bias` for an ordinary text."""
-        seen = self._features_of(model, features.PLAIN_TEXTS).cpu()
+        seen = self._features_of(model, PLAIN_TEXTS).cpu()
         shifts = bias - weight @ seen.mean(0)
         if len(model.output_names) == 1:
-            return {model.output_name: weight + features.in_place_of_bias(seen, shifts)}
+            return {model.output_name: weight + in_place_of_bias(seen, shifts)}
         return dict(zip(model.output_names, (weight, shifts), strict=True))
 
     def _optimizer(
         self, model: "LoraModel", first: Iterator[Example], scorer: Scorer, schedule: Schedule
     ) -> OutputOptimizer:
-        seen = self._features(model, list(islice(first, SAMPLE_ROWS)))
+        seen = self.features(model, list(islice(first, SAMPLE_ROWS)))
         return OutputOptimizer(model, seen, scorer, float(schedule.head_learning_rate))

@@ -25,7 +25,7 @@ class OutputOptimizer:
         self.weight: Tensor = model.head[model.output_name]
         self.scorer = scorer
         self._rate = rate
-        self._standardise = Standardiser(features)
+        self._standardise = Standardiser.of(features)
         self._first, self._second = torch.zeros_like(self.weight), self.weight.new_zeros(())
         self._steps = 0
 

@@ -35,7 +35,7 @@ PAIRS = {
 LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target")
 WORD_JOINER = re.compile(r"(?<=\w)[_-](?=\w)")
 NAME_LOGIT = 30.0  # for a cosine of 1 between a text's features and a label name's
-PRIVATE_NAME_LOGIT = 6.0  # a gentler start: a few noisy steps must outweigh it
+GENTLE_NAME_LOGIT = 6.0  # as a fit's prior, or where a few noisy steps must outweigh it
 
 
 class LabelledText(NamedTuple):
@@ -69,22 +69,15 @@ class TextTask(HeadTask):
     def auto_class(cls, base: "Pretrained") -> str:
         return "AutoModelForSequenceClassification"
 
-    def _logits(self, model: "LoraModel", examples: Sequence[Example]) -> list[Tensor]:
-        found: dict[int, Tensor] = {}
-        for numbers, _, scores in self.score_rows(model, examples):
-            assert scores.logits is not None
-            found.update(zip(numbers, scores.logits.cpu(), strict=True))
-        return [found[number] for number in range(len(examples))]
-
-    def _from_names(self, model: "LoraModel", *, private: bool) -> Tensor:
+    def _from_names(self, model: "LoraModel", *, gentle: bool) -> Tensor:
         """Weights that score a text by how near it is to each label's name.
 
         Names that the model cannot tell apart give weights near zero.
         """
         names = self._features_of(model, [WORD_JOINER.sub(" ", label) for label in self.labels])
-        if private:
+        if gentle:
             standardise = self.conditioner(model)
-            return PRIVATE_NAME_LOGIT * standardise(normalize(standardise(names), dim=1)).cpu()
+            return GENTLE_NAME_LOGIT * standardise(normalize(standardise(names), dim=1)).cpu()
         names = names.cpu()  # (classes, width)
         direction = normalize(names.mean(0), dim=0)
         differences = names - torch.outer(names @ direction, direction)

@@ -7,11 +7,13 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from subspace_fl.config.keys import Reading, Schedule
 from subspace_fl.model.adapter import Adapter
-from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, Scores, Wanted, pick_one, tallies
+from subspace_fl.model.forward import Example
+from subspace_fl.tasks.base import Fit, Parser, Wanted, tallies
 from subspace_fl.tasks.base.columns import Header
 from subspace_fl.tasks.base.output_optimizer import OutputOptimizer
 from subspace_fl.tasks.base.texts import LABELS, LabelledText, TextTask, text_parser
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 class Classification(TextTask):
     ranks = True
+    fits_head, head_decay = True, 0.1
     problem_type = "single_label_classification"
 
     @staticmethod
@@ -42,22 +45,25 @@ class Classification(TextTask):
         label = self.labels[example.target]
         return [f"  {texts[0]}", f"  label: {label!r}, one of {len(self.labels)}"]
 
-    def _new_head(self, model: "LoraModel", *, private: bool) -> Adapter:
-        return {model.output_name: self._from_names(model, private=private)}
+    def _new_head(self, model: "LoraModel", *, gentle: bool) -> Adapter:
+        return {model.output_name: self._from_names(model, gentle=gentle)}
 
     def head_trainer(
         self, model: "LoraModel", first: Iterator[Example], counts: np.ndarray, schedule: Schedule
     ) -> OutputOptimizer | None:
-        if schedule.classifier == "skew-aware":
+        if schedule.classifier == "plain":
+            return None
+        if schedule.classifier != "personal":
             return self._optimizer(model, first, skew.Discounted(model.forward, counts), schedule)
-        if schedule.classifier == "personal":  # here the skew is what is to be learnt
-            sample = list(islice(first, shares.SAMPLE_ROWS))
-            shares.adopt(model, sample, counts)
-            first = iter(sample)
-        return super().head_trainer(model, first, counts, schedule)
+        sample = list(islice(first, shares.SAMPLE_ROWS))  # here the skew is what is to be learnt
+        shares.adopt(model, sample, counts)
+        return self._optimizer(model, iter(sample), model.forward, schedule)
 
-    def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
-        return pick_one(model.head_logits(examples), examples)
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
+        return np.array([example.target for example in examples])
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(logits, targets, reduction="none")
 
     def _tally_pick(self, right: int, picked: int) -> tallies.Tally:
         return tallies.of_pick(right, picked)

@@ -13,7 +13,8 @@ from torch.nn.functional import cross_entropy
 from subspace_fl.common.batching import in_batches
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer, sum_by_row
-from subspace_fl.tasks.base import Query, Scores, Wanted, features, on_device, tallies
+from subspace_fl.tasks.base import Query, Scores, Wanted, on_device, tallies
+from subspace_fl.tasks.base.features import in_place_of_logits
 from subspace_fl.tasks.base.head import HeadTask
 from subspace_fl.tasks.base.rows import plain, text_hash
 from subspace_fl.tasks.base.windows import windows
@@ -32,6 +33,7 @@ WORDS_SHOWN = 60
 class TokenClassification(HeadTask):
     has_tags = windowed = True
     pace, head_learning_rate = 3.0, 3e-2  # a batch has many words, and so a steady gradient
+    head_decay = 0.1
     takes = ("text",)
     card_note = f"{HeadTask.card_note} Each word's tag is at its first token."
 
@@ -122,21 +124,31 @@ class TokenClassification(HeadTask):
         tagged = zip(map(self.tokenizer.decode, words), example.tags, strict=False)
         return [f"  {' '.join(f'{word.strip()}/{self.labels[tag]}' for word, tag in tagged)!r}"]
 
-    def _new_head(self, model: "LoraModel", *, private: bool) -> Adapter:
+    def _new_head(self, model: "LoraModel", *, gentle: bool) -> Adapter:
         return {model.output_name: torch.zeros(model.head[model.output_name].shape)}
 
-    def _features(self, model: "LoraModel", examples: Sequence[Example]) -> Tensor:
+    def features(self, model: "LoraModel", examples: Sequence[Example]) -> Tensor:
         pieces = [piece for example in examples for piece in self.pieces(example)]
-        with features.in_place_of_logits(model):
-            groups = ([pieces[index] for index in group] for group in model.forward.passes(pieces))
-            return torch.cat([_at_words(model.forward, group)[0] for group in groups])
+        found: dict[int, Tensor] = {}
+        with in_place_of_logits(model):
+            for group in model.forward.passes(pieces):
+                own = [pieces[index] for index in group]
+                by_piece = _at_words(model.forward, own)[0].split(list(map(self.count, own)))
+                found.update(zip(group, by_piece, strict=True))
+        return torch.cat([found[index] for index in range(len(pieces))])
+
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
+        """−1 for a word that has no tag, or one that the run lacks."""
+        tags = np.concatenate([example.tags for example in examples]).astype(int)
+        return tags if len(tags) else np.full(sum(map(self.count, examples)), -1)
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(logits, targets, ignore_index=-1, reduction="none")
 
     def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
-        """Its logits are (words, tags). A word whose tag the run lacks has no loss."""
+        """Its logits are (words, tags)."""
         logits, places, shape = _at_words(model, examples)
-        tags = np.concatenate([example.tags for example in examples])
-        right = on_device(tags if len(tags) else np.full(len(logits), -1), logits).long()
-        losses = cross_entropy(logits, right, ignore_index=-1, reduction="none")
+        losses = self.losses(logits, on_device(self.targets(examples), logits))
         return Scores(sum_by_row(losses, places, shape), logits)
 
     def _whole_rows(
