@@ -8,7 +8,7 @@ from subspace_fl.config.run_config import Config
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.experiment import Recipe, privacy, summary
 from subspace_fl.model.loading import adapter_sizes
-from subspace_fl.server import from_sums, steps, warm_start
+from subspace_fl.server import from_sums, head_fit, steps, warm_start
 from subspace_fl.server.deployed_config import for_deployment
 from subspace_fl.server.method import Method
 
@@ -95,4 +95,9 @@ def _traffic(recipe: Recipe, data: FederatedData, method: Method, only_sums: boo
     uploaded = method.objective(server_round=1, layer_count=1).trained_factors
     up = f"at most {traffic(uploaded, 8)}" if only_sums else traffic(uploaded, 4)
     copies = 1 + bool(recipe.task.has_reference and recipe.lora.init_adapter)
-    return f"A round of {len(asked)} clients sends {traffic('ab', 4 * copies)} down and {up} up."
+    down = traffic("ab", 4 * copies)
+    line = f"A round of {len(asked)} clients sends {down} down and {up} up."
+    if recipe.schedule.classifier == "fitted":
+        both_ways = size(head_fit.SUMS * len(data.client_names) * sizes["head"] * (4 + 8))
+        line += f" Fitting the head first takes up to about {both_ways}."
+    return line

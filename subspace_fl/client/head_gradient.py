@@ -20,6 +20,7 @@ from subspace_fl.tasks.base.head import HeadTask
 from subspace_fl.transport.messages import FEATURE_MEAN
 
 MOST_NUMBERS = 2**25  # of a client's features, or of their logits
+WEIGHT_UNIT = 1024  # rows, so that millions of large features still fit into a sum
 
 
 def at(
@@ -35,7 +36,7 @@ def at(
     (gradient,) = torch.autograd.grad(loss, weight)
     examples, count = int(seen["examples"]), len(features)
     # Its share of the pooled loss, also where only some of its rows were read.
-    share = count * len(rows.examples(task)) / examples if by_rows else 1
+    share = count * len(rows.examples(task)) / examples / WEIGHT_UNIT if by_rows else 1
     square = features.norm(dim=1).double().square().mean().item()
     values = {"weight": share, "examples": examples, "features": count}
     values |= {"train_loss": share * loss.item(), "square": share * square}

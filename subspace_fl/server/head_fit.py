@@ -51,7 +51,9 @@ class HeadFit:
         head = {name: tensor for name, tensor in state.adapter.items() if role(name) == "head"}
         summing = Summing(attempt=attempt, by_rows=self.rules.weighting == "rows")
         self._asked, self._left_out = asked, {}
-        first = values, means = self._add_up(Request(0, 0, summing=summing, fit=head), True)
+        at_start = values, means = self._add_up(
+            Request(0, 0, summing=summing, fit=head), first=True
+        )
         mean = means[FEATURE_MEAN][0].double()
         variance = (values["square"] / values["weight"] - mean.square().sum()).clamp(min=0)
         standardise, unit = Standardiser(mean, variance), FIRST_STEP * len(start) ** 0.5
@@ -62,7 +64,7 @@ class HeadFit:
 
         def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
             request = Request(0, 0, summing=summing, fit=head | {self.output: weight_at(point)})
-            values, means = self._add_up(request, False) if point.any() else first
+            values, means = self._add_up(request, first=False) if point.any() else at_start
             loss = values["train_loss"] / values["weight"] + decay / 2 * point.dot(point)
             gradient = unit * standardise(means[self.output].double())
             return loss, gradient.flatten().numpy() + decay * point
@@ -81,16 +83,14 @@ class HeadFit:
             seconds=time.monotonic() - began,
         )
 
-    def _add_up(self, request: Request, is_first: bool) -> tuple[dict[str, float], Adapter]:
+    def _add_up(self, request: Request, *, first: bool) -> tuple[dict[str, float], Adapter]:
         """Those that answer the first time must go on answering, or the loss would be another."""
         assert request.fit is not None
         layout, asked = request.fit_layout(self.output), self._asked
         add_up = self.clients.add_up if self.masked else self.clients.add_up_unmasked
         total = add_up(request, asked, layout.size).checked()
         count = len(total.clients)
-        enough = (
-            steps.are_enough(count, len(asked), self.rules) if is_first else count == len(asked)
-        )
+        enough = steps.are_enough(count, len(asked), self.rules) if first else count == len(asked)
         if total.vector is None or not enough:
             raise LostError(total.failures)
         self._asked = [client for client in asked if self.clients.names[client] in total.clients]

@@ -8,6 +8,8 @@ import numpy as np
 
 from subspace_fl.transport.messages import Reply, Request, Total
 
+REPLIES_AT_ONCE = 64  # in memory, while they are added up
+
 
 class Clients(ABC):
     """A client's number is the same in every run: a partition's, or derived from a node's name."""
@@ -39,14 +41,16 @@ class Clients(ABC):
         return self.add_up_unmasked(request, chosen, size)
 
     def add_up_unmasked(self, request: Request, chosen: list[int], size: int) -> Total:
-        replies = self.exchange({client: replace(request, client=client) for client in chosen})
         total, names, failures = np.zeros(size, np.int64), [], {}
-        for client in chosen:
-            if (reply := replies[client]).failure or len(reply.vector) != size:
-                failures[self.names[client]] = reply.failure or "its array has the wrong size"
-            else:
-                total += reply.vector
-                names.append(self.names[client])
+        for first in range(0, len(chosen), REPLIES_AT_ONCE):
+            some = chosen[first : first + REPLIES_AT_ONCE]
+            replies = self.exchange({client: replace(request, client=client) for client in some})
+            for client, reply in sorted(replies.items()):
+                if reply.failure or len(reply.vector) != size:
+                    failures[self.names[client]] = reply.failure or "its array has the wrong size"
+                else:
+                    total += reply.vector
+                    names.append(self.names[client])
         return Total(total if names else None, names, failures)
 
 

@@ -89,6 +89,17 @@ def test_a_clients_gradient_is_that_of_the_whole_model(settings, task, family):
     torch.testing.assert_close(means[model.output_name], expected, rtol=1e-3, atol=1e-5)
 
 
+def test_millions_of_large_features_fit_into_a_sum(settings, monkeypatch):
+    parts = prepare(settings())
+    model, rows = loaded_model(parts.spec), parts.data.training
+    seen = {"features": torch.full((4, 32), 300.0), "targets": torch.zeros(4, dtype=torch.long)}
+    monkeypatch.setattr(head_gradient, "_features", lambda *_: seen | {"examples": 4})
+    head, many = head_of(model.read()), rows[np.zeros(5 * 10**6, int)]
+    values, means = head_gradient.at(head, parts.recipe, model, many, by_rows=True)
+    layout = Request(0, 0, fit=head).fit_layout(WEIGHT)
+    torch.testing.assert_close(layout.decode(layout.encode(values, means))[1], means)
+
+
 def test_a_budget_of_examples_bounds_the_fit_too(run):
     assert run(max_local_examples=2).metrics()[0]["examples"] == 3 * 2 * 2
 
