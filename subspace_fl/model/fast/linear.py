@@ -21,7 +21,8 @@ Tap = Callable[[Tensor, Tensor, Tensor, int], None]
 class FrozenWeight:
     """Products with a weight W (d_out, d_in) that never changes.
 
-    On x86, oneDNN with a pre-packed W is up to twice as fast as PyTorch's default product.
+    With AVX-512, oneDNN with a pre-packed W is up to twice as fast as PyTorch's default product.
+    With only AVX2, it is a little slower.
     """
 
     def __init__(self, weight: Tensor, *, pack: bool = False) -> None:
@@ -31,7 +32,7 @@ class FrozenWeight:
         self._onednn = (
             weight.device.type == "cpu"
             and torch.backends.mkldnn.is_available()
-            and vectors.startswith("AVX")
+            and vectors == "AVX512"
             and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
         )
 
