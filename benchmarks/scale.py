@@ -57,7 +57,10 @@ def config_with_rows(folder, count):
             text = " ".join(WORDS[word] for word in random.integers(0, len(WORDS), 12))
             file.write(json.dumps({"text": text, "label": index % 20}) + "\n")
     return parse({}).replace(
-        data=str(path), max_eval_rows=64, output_dir=tempfile.mkdtemp(dir=folder)
+        classifier="skew-aware",  # it measures rounds, and a head's fit comes before them
+        data=str(path),
+        max_eval_rows=64,
+        output_dir=tempfile.mkdtemp(dir=folder),
     )
 
 
