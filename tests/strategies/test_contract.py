@@ -110,9 +110,9 @@ def test_two_clients_against_the_dense_formula(name, server_round):
 @every_method
 @pytest.mark.parametrize("task", tiny.TASKS)
 def test_each_task_learns(run, name, task):
-    metrics = run(
-        task, strategy=name, learning_rate=5e-3, num_server_rounds=4, dirichlet_beta=5
-    ).metrics()
+    # On a random model's features, a fitted head would learn so few rows by heart.
+    keys = {"classifier": "skew-aware", "learning_rate": 5e-3, "dirichlet_beta": 5}
+    metrics = run(task, strategy=name, num_server_rounds=4, **keys).metrics()
     # A regression starts at the mean, which so few rows can hardly beat.
     key, first = ("train_loss", 1) if task == "regression" else ("loss", 0)
     assert metrics[-1][key] < metrics[first][key]
