@@ -7,7 +7,6 @@ import typer
 
 from subspace_fl.cli.options import Assignments
 from subspace_fl.common.console import show_log
-from subspace_fl.report.comparison import YARDSTICKS
 
 Values = list[str] | None
 Columns = Annotated[
@@ -20,7 +19,10 @@ def compare(
         Path | None, typer.Argument(metavar="[FILE.toml]", help="A comparison; flags add to it.")
     ] = None,
     strategies: Annotated[
-        str, typer.Option(metavar="A,B", help=f"Methods, {', '.join(YARDSTICKS)}, or all.")
+        str,
+        typer.Option(
+            metavar="A,B", help="Methods, centralized, head-only, local-only, personal, or all."
+        ),
     ] = "",
     seeds: Annotated[str, typer.Option(metavar="1,2", help="[default: 42,43,44]")] = "",
     sweep: Annotated[

@@ -246,7 +246,7 @@ class Lora:
         "and one-wide gates")
     pooling: Literal["auto", "mean", "model"] = key(
         "auto", "what a classifier reads: the [`mean`](methods.md#mean-pooling) of a BERT's "
-        "tokens, as in a private run, or the `model`'s own choice", CARD)
+        "tokens, as a fitted or private head does, or the `model`'s own choice", CARD)
     init_adapter: str = key(
         "", "a run's or a PEFT adapter's folder to start from", RESUME | PRIVATE | PATH)
 
