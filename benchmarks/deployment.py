@@ -24,7 +24,7 @@ from subspace_fl.transport import launcher
 
 MODEL, ROUNDS, NODES = "FacebookAI/roberta-large", 5, ("north", "south")
 KEYS = {"model": MODEL, "task": "multiple-choice", "num-server-rounds": ROUNDS, "eval-every": 0}
-KEYS |= {"max-local-examples": 1}
+KEYS |= {"max-local-examples": 1, "classifier": "plain"}  # a head's fit is no part of a round
 ROWS = 24
 LLAMA_8B_NUMBERS = 20_971_520  # at rank 8, on every linear layer
 VERSION_0_2 = """

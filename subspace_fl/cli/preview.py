@@ -98,6 +98,6 @@ def _traffic(recipe: Recipe, data: FederatedData, method: Method, only_sums: boo
     down = traffic("ab", 4 * copies)
     line = f"A round of {len(asked)} clients sends {down} down and {up} up."
     if recipe.schedule.classifier == "fitted":
-        both_ways = size(head_fit.SUMS * len(data.client_names) * sizes["head"] * (4 + 8))
-        line += f" Fitting the head first takes up to about {both_ways}."
+        numbers = head_fit.SUMS * sizes["head"] * (4 + 8) + 4 * (sizes["a"] + sizes["b"])
+        line += f" A fit of the head takes up to about {size(len(data.client_names) * numbers)}."
     return line

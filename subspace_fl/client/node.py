@@ -139,7 +139,7 @@ class Node:
         for adapter in filter(None, (request.train, request.evaluate, request.reference)):
             client.model.check_fit(adapter, ranks)
         if request.fit:
-            client.model.check_head(request.fit)
+            client.model.check_fit(request.fit, ranks, or_head=True)
         if plan := ask.briefing.plan:
             share = config.datasets.eval_fraction
             facts["epsilon"] = Ledger(home).spend(ask.briefing.run_id, plan, share, request.cost)

@@ -13,7 +13,7 @@ from subspace_fl.common.seeds import derive_seed, stream
 from subspace_fl.data.federated import FederatedData
 from subspace_fl.data.store import Rows
 from subspace_fl.experiment import Recipe, reference
-from subspace_fl.model.adapter import Adapter, rank_of, with_rank
+from subspace_fl.model.adapter import Adapter, parts, rank_of, with_rank
 from subspace_fl.model.lora import LoraModel
 from subspace_fl.privacy import noise, sums
 from subspace_fl.privacy.accounting import Plan
@@ -31,7 +31,7 @@ class Client:
 
     def answer(self, request: Request) -> Reply:
         if request.fit is not None:
-            return self._for_the_fit(request, request.fit)
+            return self._for_the_fit(request)
         if (summing := request.summing) is None:
             return self._in_the_clear(request)
         tallies, start = self.recipe.task.tally_names, request.train
@@ -53,7 +53,7 @@ class Client:
 
         trained, metrics = self._train(request, cut)
         change = {name: trained.get(name, tensor) - tensor for name, tensor in cut.items()}
-        movement, bounded = _bounded(with_rank(change, rank, scaled), summing.longest_movement)
+        movement, bounded = _bounded(with_rank(change, rank, scaled), summing.longest_movements)
         weight = metrics["num-examples"] if summing.by_rows else 1
         scale = self.recipe.lora.lora_alpha / rank
         values = sums.describe_update(start, movement, metrics, weight, scale)
@@ -67,11 +67,11 @@ class Client:
         rows = self._rows(request, self.data.evaluation_rows)
         return scoring.evaluate(self.model, self.recipe.task, rows, last=request.last)
 
-    def _for_the_fit(self, request: Request, head: Adapter) -> Reply:
+    def _for_the_fit(self, request: Request) -> Reply:
         if self.plan or self.recipe.schedule.classifier != "fitted" or not request.summing:
             raise Refusal("the run fits no head")
-        rows, by_rows = self._rows(request, self.data.training_rows), request.summing.by_rows
-        values, means = head_gradient.at(head, self.recipe, self.model, rows, by_rows=by_rows)
+        rows = self._rows(request, self.data.training_rows)
+        values, means = head_gradient.at(request, self.recipe, self.model, rows)
         return Reply(vector=request.fit_layout(self.model.output_name).encode(values, means))
 
     def _in_the_clear(self, request: Request) -> Reply:
@@ -125,8 +125,10 @@ class Client:
         return request.client if self.simulated else 0
 
 
-def _bounded(movement: Adapter, longest: float) -> tuple[Adapter, bool]:
+def _bounded(movement: Adapter, limits: tuple[float, float]) -> tuple[Adapter, bool]:
     """The server cannot see that one client has diverged, so the client holds itself back."""
-    if not 0 < longest < (length := sums.norm(movement)):
-        return movement, False
-    return {name: torch.mul(tensor, longest / length) for name, tensor in movement.items()}, True
+    cut: Adapter = {}
+    for part, longest in zip(parts(movement), limits, strict=True):
+        if 0 < longest < (length := sums.norm(part)):
+            cut |= {name: torch.mul(tensor, longest / length) for name, tensor in part.items()}
+    return movement | cut, bool(cut)

@@ -24,7 +24,11 @@ OURS = re.compile(r"[0-9a-f]{32}|\.building-\w+")  # the cache's folder may hold
 
 
 def cached(
-    subject: object, content: object, build: Callable[[Path], None], load: Callable[[Path], T]
+    subject: object,
+    content: object,
+    build: Callable[[Path], None],
+    load: Callable[[Path], T],
+    unused_days: float = UNUSED_DAYS,
 ) -> T:
     """`load` of the folder that `build` fills. It takes the place of the subject's earlier content.
 
@@ -34,7 +38,7 @@ def cached(
     folder = paths.cache_folder() / name
     with suppress(OSError, ValueError):
         if json.loads((folder / CHECKSUMS).read_bytes()) == _checksums(folder):
-            os.utime(folder)
+            _keep(folder, unused_days)
             return load(folder)
     if folder.exists():
         log.warning("The cache entry %s is damaged, and is built again.", folder)
@@ -45,9 +49,16 @@ def cached(
         build(draft)
         (draft / CHECKSUMS).write_text(json.dumps(_checksums(draft)))
         loaded = load(draft)
+        _keep(draft, unused_days)
         with suppress(OSError):  # a racing builder was first
             draft.rename(folder)
     return loaded
+
+
+def _keep(folder: Path, days: float) -> None:
+    """One that is to go sooner is dated back."""
+    used = time.time() - (UNUSED_DAYS - days) * 24 * 3600
+    os.utime(folder, (used, used))
 
 
 def _remove_outdated(new: Path) -> None:

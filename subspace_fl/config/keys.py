@@ -266,16 +266,16 @@ class Schedule:
         "counted as 4 to 100), times 2 for several labels and 3 for tags; 0 trains only the "
         "head's last layer", CARD, ge=0)
     head_learning_rate: float | Auto = key(
-        "auto", "of the head: 1e-2; 3e-2 for tags and several labels, and 3e-4 for multiple choice",
-        CARD, ge=0)
+        "auto", "of the head: 1e-2; 3e-2 for tags and several labels, 3e-4 for multiple choice, "
+        "and 0 for one class if the head is fitted", CARD, ge=0)
     adam_beta1: float = key(
         0.9, "AdamW's momentum, except in a skew-aware output layer; with few steps in a round, "
         "0.5 weighs the batches more evenly", ge=0, lt=1)
     max_grad_norm: float = key(1.0, "0 does not clip", ge=0)
     classifier: Literal["auto", "fitted", "skew-aware", "plain", "personal"] = key(
         "auto", "how a [head](methods.md#the-classifier) starts and trains: `skew-aware`; also "
-        "`fitted` first, as a new one for a class or a number is; or `plain`, from a random start "
-        "with AdamW. `personalize` sets `personal`", CARD)
+        "`fitted`, as a new one for a class, a number or a choice is; or `plain`, from a random "
+        "start with AdamW. `personalize` sets `personal`", CARD)
 
 
 @dataclass(frozen=True)

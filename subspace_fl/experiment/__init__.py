@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from subspace_fl.common.console import log
-from subspace_fl.common.errors import UserError
+from subspace_fl.common.errors import Refusal, UserError
 from subspace_fl.config.formats import History
 from subspace_fl.config.keys import Lora, Rules, Schedule
 from subspace_fl.config.run_config import Config
@@ -22,7 +22,7 @@ from subspace_fl.model.pretrained import Pretrained, open_pretrained
 from subspace_fl.objective import Objective
 from subspace_fl.tasks import task_class
 from subspace_fl.tasks.base import Task
-from subspace_fl.tasks.base.head import HeadTask
+from subspace_fl.tasks.base.fittable import FittableTask
 
 MOST_ABSENT = 0.1  # of a starting adapter's classes
 
@@ -129,7 +129,8 @@ def _recipe(config: Config, task: Task, history: History) -> Recipe:
     found["classifier"] = classifier = _classifier(config, task, base, history)
     found["pooling"] = _pooling(config, task, base, classifier)
     if config.schedule.head_learning_rate == "auto":
-        found["head_learning_rate"] = task.head_learning_rate
+        is_held = classifier == "fitted" and task.holds_fitted_head
+        found["head_learning_rate"] = 0.0 if is_held else task.head_learning_rate
     if config.rules.server_momentum == "auto":
         found["server_momentum"] = task.server_momentum
     config = config.replace(**found)
@@ -149,7 +150,9 @@ def _recipe(config: Config, task: Task, history: History) -> Recipe:
 
 
 def can_fit_head(config: Config, task: Task) -> bool:
-    return isinstance(task, HeadTask) and not (config.privacy.is_on or config.lora.init_adapter)
+    if config.privacy.is_on or config.lora.init_adapter or not isinstance(task, FittableTask):
+        return False
+    return has_head(task.auto_class(open_pretrained(config.basics.model)))
 
 
 def _classifier(config: Config, task: Task, base: Pretrained, history: History) -> str:
@@ -159,8 +162,8 @@ def _classifier(config: Config, task: Task, base: Pretrained, history: History) 
         return "fitted" if possible and helps and history.fits_heads else "skew-aware"
     if asked == "fitted" and not possible:
         raise UserError(
-            "A head is fitted only for classes, tags or numbers, without epsilon or init-adapter. "
-            "Set classifier='auto'."
+            "A head is fitted only where the task gives the model one, and without epsilon or "
+            "init-adapter. Set classifier='auto'."
         )
     return asked
 
@@ -173,7 +176,7 @@ def _pooling(config: Config, task: Task, base: Pretrained, classifier: str) -> s
         leans_on_the_head = config.privacy.is_on or classifier == "fitted"
         return "mean" if possible and is_new and leans_on_the_head else "model"
     if config.lora.pooling == "mean" and not possible:
-        raise UserError(
-            "pooling='mean' is for a head on a whole text, with a model of the type bert."
+        raise Refusal(
+            "pooling='mean' is for a head on a whole text, with a base model of the type bert."
         )
     return config.lora.pooling

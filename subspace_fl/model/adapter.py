@@ -1,9 +1,11 @@
 """An adapter is a dict of tensors under PEFT's names. This finds the LoRA factors in one."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from subspace_fl.lowrank import Factors
@@ -79,3 +81,14 @@ def with_rank(adapter: Adapter, rank: int, scaled: str) -> Adapter:
             gain = rank / old_rank if role(name) == scaled else 1.0
             resized[name] = gain * torch.nn.functional.pad(tensor, padding)
     return resized
+
+
+def digest(adapter: Adapter, without: Collection[str] = ()) -> str:
+    kept = {name: tensor.contiguous() for name, tensor in adapter.items() if name not in without}
+    return hashlib.sha256(save(kept)).hexdigest()
+
+
+def parts(adapter: Adapter) -> tuple[Adapter, Adapter]:
+    """The factors, and the rest. Their sizes have nothing to do with each other."""
+    factors = {name: tensor for name, tensor in adapter.items() if role(name) in ("a", "b")}
+    return factors, {name: tensor for name, tensor in adapter.items() if name not in factors}

@@ -54,6 +54,13 @@ def output_layer(model: Any) -> str:
     return [name for name in linear if name.split(".")[0] in heads][-1]
 
 
+def output_tensors(model: Any) -> list[str]:
+    if not head_modules(model):
+        return []
+    layer = output_layer(model)
+    return [f"{layer}.{name}" for name, _ in model.get_submodule(layer).named_parameters()]
+
+
 def lora_targets(model: Any, spec: ModelSpec) -> list[str]:
     """The backbone's linear layers that `target_modules` names, or else the usual ones."""
     endings = spec.target_modules

@@ -21,7 +21,7 @@ from subspace_fl.model.loading import (
     head_modules,
     load_base,
     lora_targets,
-    output_layer,
+    output_tensors,
     replace_output,
 )
 from subspace_fl.model.pretrained import open_pretrained
@@ -46,10 +46,8 @@ class LoraModel:
         self.dtype: torch.dtype = base.dtype
         self.saved_output: Adapter = {}  # the base model's own, with a row for each of its classes
         self.saved_classes = self.pretrained.classes(spec.auto_class)
-        self.output_names: list[str] = []  # a classifier's last weight, and then its bias
         if spec.num_labels:
             output = replace_output(base, spec.num_labels)
-            self.output_names = [PEFT_PREFIX + name for name in output]
             has_own = self.saved_classes and not self._missing & output.keys()
             if has_own and not spec.mean_pooling:
                 self.saved_output = {PEFT_PREFIX + name: tensor for name, tensor in output.items()}
@@ -59,8 +57,9 @@ class LoraModel:
         self._conv1d = isinstance(base.get_submodule(self._targets[0]), Conv1D)
         self._draw_missing_backbone(base)
         self.fingerprint = fingerprint.take(base.base_model, self.pretrained.tokenizer)
-        # The head's last matrix, which gives the logits or the scores.
-        self.output_name = f"{PEFT_PREFIX}{output_layer(base)}.weight" if self._heads else ""
+        # The head's last matrix, which gives the logits or the scores, and then its bias.
+        self.output_names = [PEFT_PREFIX + name for name in output_tensors(base)]
+        self.output_name = self.output_names[0] if self.output_names else ""
         self._pooling = pooling.install(base) if spec.mean_pooling else []
         for name in self._heads:
             base.get_submodule(name).float()
@@ -164,18 +163,14 @@ class LoraModel:
         """Frozen weights that the base model lacks (RoBERTa's pooler), which exports must hold."""
         return {name: self._pristine[name] for name in self._frozen}
 
-    def check_fit(self, adapter: Adapter, ranks: Collection[int]) -> None:
+    def check_fit(self, adapter: Adapter, ranks: Collection[int], *, or_head: bool = False) -> None:
         """Refuse an adapter from elsewhere unless it has exactly this model's tensors."""
-        names_fit = self.parameters.keys() <= adapter.keys() <= self._pristine.keys()
-        if not names_fit or not any(self._shapes_fit(adapter, rank) for rank in ranks):
+        is_whole = self.parameters.keys() <= adapter.keys() <= self._pristine.keys()
+        is_head = or_head and adapter.keys() in (self.head.keys(), set(self.output_names))
+        if not (is_whole or is_head) or not any(self._shapes_fit(adapter, r) for r in ranks):
             raise Refusal("it was sent an adapter that does not fit the run's model and rank")
         if not all(tensor.isfinite().all() for tensor in adapter.values()):
             raise Refusal("it was sent an adapter with NaN or infinity in it")
-
-    def check_head(self, head: Adapter) -> None:
-        if head.keys() != self.head.keys():
-            raise Refusal("it was sent a head that is not the run's")
-        self.check_fit(self.new_adapter(rank=1, seed=0) | head, [1])
 
     def _shapes_fit(self, adapter: Adapter, rank: int) -> bool:
         for name, tensor in adapter.items():

@@ -9,7 +9,7 @@ import torch
 
 from subspace_fl.common.errors import Refusal
 from subspace_fl.lowrank import Factors, basis_overlap, difference, squared_norm
-from subspace_fl.model.adapter import Adapter, layer_groups, stack
+from subspace_fl.model.adapter import Adapter, layer_groups, parts, stack
 
 MAX_CLIENTS = 255
 LIMIT = 2.0**55  # of one client's numbers, so that no sum can wrap around
@@ -18,7 +18,8 @@ FINE_STEP = 2.0**-52  # of a single value, which travels as its whole part and t
 # Each is summed over clients: those in the first line as they are, the others times the weight.
 TRAINING_VALUES = (
     *("weight", "examples", "bounded", "overlap", "has_overlap"),
-    *("train_loss", "movement²", "share", "has_share", "drift", "weighted_drift", "step", "size"),
+    *("train_loss", "factors²", "head²", "share", "has_share"),
+    *("drift", "weighted_drift", "step", "size"),
 )
 
 
@@ -68,9 +69,11 @@ def describe_update(
         for layers in layer_groups(start)
     ]
     overlap = torch.cat(overlaps).nanmean().item()
+    factors, head = parts(movement)
     weighted = {
         "train_loss": metrics.get("train_loss", 0),
-        "movement²": norm(movement) ** 2,
+        "factors²": norm(factors) ** 2,
+        "head²": norm(head) ** 2,
         "share": metrics.get("penalty_gradient_share", 0),
         "has_share": "penalty_gradient_share" in metrics,
         "drift": drift,

@@ -7,7 +7,7 @@ import torch
 
 from subspace_fl.common.errors import UserError
 from subspace_fl.config.run_config import Config
-from subspace_fl.model.adapter import Adapter, rank_of
+from subspace_fl.model.adapter import Adapter, parts, rank_of
 from subspace_fl.privacy import sums
 from subspace_fl.server import diagnostics
 from subspace_fl.server.method import Method
@@ -29,10 +29,15 @@ def check_method(method: Method) -> None:
         )
 
 
-def longest_movement(start: Adapter, carried: Mapping[str, Adapter], max_ratio: float) -> float:
-    """How far a client may move: some times the longest typical movement of any round so far."""
-    known = carried.get("typical")
-    return max_ratio * (known["movement"].item() if known else sums.norm(start))
+def longest_movements(
+    start: Adapter, carried: Mapping[str, Adapter], max_ratio: float
+) -> tuple[float, float]:
+    """How far factors and head may move: some times their longest typical movement so far."""
+    if known := carried.get("typical"):
+        factors, head = known["movement"].expand(2).tolist()  # an older run has one for both
+    else:
+        factors, head = sums.norm(parts(start)[0]), sums.norm(start)  # a new head may be zero
+    return max_ratio * factors, max_ratio * head
 
 
 def combine(
@@ -61,7 +66,8 @@ def combine(
         "examples": round(values["examples"]),
         "bounded": round(values["bounded"]),
     }
-    typical = torch.tensor([math.sqrt(values["movement²"] / weight)], dtype=torch.float64)
+    squares = torch.tensor([values["factors²"], values["head²"]], dtype=torch.float64)
+    typical = (squares / weight).sqrt()
     typical = typical.maximum(carried.get("typical", {}).get("movement", typical))
     return Outcome(after, {"method": memory, "typical": {"movement": typical}}, None, metrics)
 

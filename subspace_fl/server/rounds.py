@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from subspace_fl.common.console import log
@@ -13,7 +14,7 @@ from subspace_fl.privacy import noise
 from subspace_fl.runs.checkpoint import State
 from subspace_fl.server import from_sums, momentum, steps
 from subspace_fl.server.evaluation import Evaluation
-from subspace_fl.server.head_fit import HeadFit, LostError
+from subspace_fl.server.head_fit import HeadFit, LostError, without_last_fit
 from subspace_fl.server.method import Method
 from subspace_fl.server.private import PrivateRun
 from subspace_fl.server.recorder import Recorder
@@ -36,33 +37,41 @@ class Rounds:
     recorder: Recorder
     private: PrivateRun | None = None
     reference: Adapter | None = None  # goes with every request, since clients keep nothing
-    head_fit: HeadFit | None = None  # if the head has still to be fitted
+    head_fit: HeadFit | None = None
     _clock: float = field(init=False)
     _dropped: dict[str, str] = field(init=False)  # in this round: who, and why
 
-    def run(self, state: State) -> None:
-        if self.head_fit:
-            state = self._until_enough(self._fit_head, state)
+    def run(self, state: State, *, is_new: bool) -> None:
+        fit = self.head_fit
+        if fit and is_new:
+            state = self._until_enough(partial(self._fit_head, fit.before_training), state)
+        if state.round < self.rules.num_server_rounds:
+            state = without_last_fit(state)
         self._clock = time.monotonic() - state.seconds
-        while True:
+        while state.round < self.rules.num_server_rounds:
             self.recorder.save(state)
             self.evaluation.begin(state)
-            if state.round == self.rules.num_server_rounds:
-                break
             state = self._until_enough(self._round, state)
+        self.recorder.save(state)
+        if fit and fit.is_due(state):
+            state = self._until_enough(partial(self._fit_head, fit.after_training), state)
+            self.recorder.save(state)
+        self.evaluation.begin(state)
         if self.evaluation.is_owed:
             self._until_enough(self._only_evaluate, state)
 
-    def _fit_head(self, state: State, attempt: int) -> State | None:
-        assert self.head_fit is not None
+    def _fit_head(
+        self, fit: Callable[[State, list[int], int], State], state: State, attempt: int
+    ) -> State | None:
         present = self.clients.present(max(1, self.rules.min_replies, self._fewest_in_a_sum))
         try:
-            state = self.head_fit.attempt(state, present, attempt)
+            fitted = fit(state, present, attempt)
         except LostError as error:
-            self._drop(0, error.failures)
+            self._drop(state.round, error.failures)
             return None
-        self._drop(0, state.metrics["dropped"])
-        return replace(state, metrics=state.metrics | {"dropped": self._dropped})
+        self._drop(state.round, fitted.metrics["dropped"])
+        dropped = state.metrics["dropped"] | self._dropped
+        return replace(fitted, metrics=fitted.metrics | {"dropped": dropped})
 
     def _round(self, state: State, attempt: int) -> State | None:
         """The next state, or None if too few clients gave a usable reply."""
@@ -129,14 +138,13 @@ class Rounds:
         method, start, number = self.method, state.start, state.round + 1
         if chosen != present:
             self._only_evaluate(state, attempt)
+        longest = from_sums.longest_movements(start, state.carried, self.rules.max_update_ratio)
         summing = Summing(
             attempt=attempt,
             fewest=self._sharing_the_noise(chosen),
             by_rows=self.rules.weighting == "rows",
             singular_values_in=method.singular_values_in or "",
-            longest_movement=from_sums.longest_movement(
-                start, state.carried, self.rules.max_update_ratio
-            ),
+            longest_movements=longest,
         )
         objective = method.objective(number, len(layer_names(start)))
         riding = self.evaluation.owed_adapter if chosen == present else None

@@ -29,7 +29,7 @@ from subspace_fl.server.method import Method
 from subspace_fl.server.private import Account, PrivateRun
 from subspace_fl.server.recorder import Recorder
 from subspace_fl.server.rounds import Rounds
-from subspace_fl.tasks.base.head import HeadTask
+from subspace_fl.tasks.base.fittable import FittableTask
 from subspace_fl.transport.clients import Clients
 from subspace_fl.transport.messages import Briefing
 
@@ -142,15 +142,15 @@ class Run:
                 PrivateRun(account, recipe, self.model) if account else None,
                 self._reference or None,
                 self._head_fit(clients),
-            ).run(state)
+            ).run(state, is_new=not self._saved)
         clients.announce(scores_in(self.folder.metrics()[-1]))
 
     def _head_fit(self, clients: Clients) -> HeadFit | None:
         task, rules = self.recipe.task, self.recipe.rules
-        if self._saved or self.recipe.schedule.classifier != "fitted":
+        if self.recipe.schedule.classifier != "fitted":
             return None
-        assert isinstance(task, HeadTask)
-        return HeadFit(self.model.output_name, task.head_decay, rules, clients, self._only_sums)
+        assert isinstance(task, FittableTask)
+        return HeadFit(self.model.output_names, task, rules, clients, self._only_sums)
 
     def _plan(self) -> Plan:
         """A resumed run keeps its own, whatever another release of the accountant would choose."""

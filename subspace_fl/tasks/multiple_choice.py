@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from subspace_fl.common.errors import DataError, UserError, WholeFileError, listing
 from subspace_fl.config.keys import Reading
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Task, Wanted, cells, on_device
+from subspace_fl.tasks.base import Fit, Parser, Query, Scores, Wanted, cells, on_device
 from subspace_fl.tasks.base.columns import Header
+from subspace_fl.tasks.base.fittable import FittableTask
 
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
@@ -26,6 +29,7 @@ PASSAGES = ("context", "passage", "article")
 CHOICES = ("endings", "choices", "options")
 ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol)_?([a-z]|\d+)")
 ANSWERS = ("label", "answer", "answerkey", "answer_key", "gold", "correct", "target")
+LONGEST_HEAD = 5.0  # at the start of training
 MAX_CHOICES = 256  # a row's choices go through the model together
 
 
@@ -41,8 +45,9 @@ class Question(NamedTuple):
         return {"question": self.context, "choices": self.choices, "answer": self.answer}
 
 
-class MultipleChoice(Task):
+class MultipleChoice(FittableTask):
     head_learning_rate = 3e-4  # a single score is easily upset
+    fits_head, refits_head, head_decay = True, False, 0.3
     takes, ranks = ("text", "choices"), True
     card_note = (
         "An encoder scores each (context, choice) pair. A causal model's score is the mean "
@@ -99,10 +104,25 @@ class MultipleChoice(Task):
             scores = log_probs / tokens.to(log_probs.device, non_blocking=True)
         else:
             scores = model.head_logits(examples)[:, 0]
-        by_row = list(scores.split([len(row.ids) for row in examples]))
-        logits = torch.nn.utils.rnn.pad_sequence(by_row, batch_first=True, padding_value=-torch.inf)
+        logits = _by_row(scores, [len(row.ids) for row in examples])
         right = on_device([row.target for row in examples], logits)
-        return Scores(torch.nn.functional.cross_entropy(logits, right, reduction="none"), logits)
+        return Scores(cross_entropy(logits, right, reduction="none"), logits)
+
+    def features(self, model: "LoraModel", examples: Sequence[Example]) -> Tensor:
+        """What a row's choices have in common changes no chance, and would drown the rest."""
+        rows = super().features(model, examples).split([len(row.ids) for row in examples])
+        return torch.cat([choices - choices.mean(0) for choices in rows])
+
+    def softened(self, weight: Tensor) -> Tensor:
+        """Choices have nearly equal features, so a fit is so steep that any step would upset it."""
+        return weight * min(1, LONGEST_HEAD / weight.norm().item())
+
+    def targets(self, examples: Sequence[Example]) -> np.ndarray:
+        return np.array([(len(row.ids), row.target) for row in examples])
+
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        counts, right = targets.unbind(1)
+        return cross_entropy(_by_row(logits[:, 0], counts.tolist()), right, reduction="none")
 
     def predict(
         self, model: "LoraModel", rows: Sequence[Question], wanted: Wanted
@@ -142,6 +162,13 @@ class MultipleChoice(Task):
             truncated = len(context) + longest > self.max_length
             examples.append(Example(ids, marks, row.answer, truncated))
         return examples
+
+
+def _by_row(scores: Tensor, counts: list[int]) -> Tensor:
+    """(rows, choices), where a choice that a row lacks has no chance."""
+    offered = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    empty = scores.new_full(offered.shape, -torch.inf)
+    return empty.masked_scatter(on_device(offered, scores), scores)
 
 
 def _choice_columns(header: Header) -> list[str]:

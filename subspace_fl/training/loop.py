@@ -58,7 +58,10 @@ def train(
     if output:
         head_rate = min(head_rate, rate)  # for the head's hidden layers and its bias
     scorer = output.scorer if output else model.forward
-    optimizer = AdapterOptimizer(model, objective, rate, head_rate, schedule.adam_beta1, output)
+    faint = task.faint_gradient if schedule.classifier == "fitted" else 0.0
+    optimizer = AdapterOptimizer(
+        model, objective, rate, head_rate, schedule.adam_beta1, output, faint
+    )
     model.module.train()
     metrics = {"steps": float(len(steps)), "examples": float(sum(map(len, steps)))}
     total_loss, total_count = torch.zeros((), device=model.device), 0

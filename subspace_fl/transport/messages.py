@@ -40,7 +40,7 @@ class Summing:
     attempt: int = 0
     by_rows: bool = True
     singular_values_in: Literal["", "a", "b"] = ""  # for a client that cuts the adapter's rank
-    longest_movement: float = 0.0  # 0 is any
+    longest_movements: tuple[float, float] = (0.0, 0.0)  # of the factors and the head; 0 is any
     fewest: Annotated[int, Field(ge=0, lt=2**16)] = 0  # nodes that share a private run's noise
 
 
@@ -54,7 +54,8 @@ class Request:
     last: bool = False  # `evaluate` is the run's result
     summing: Summing | None = None
     reference: "Adapter | None" = None  # what a loss compares with, if not the base model
-    fit: "Adapter | None" = None  # a head on the frozen model, whose gradient is wanted
+    fit: "Adapter | None" = None  # the output layer to find a gradient for; at first, with the rest
+    fit_on: str = ""  # a digest of that rest, by which a client finds its features again
 
     @property
     def cost(self) -> Spent:

@@ -47,6 +47,7 @@ class Ask(Strict):
     evaluate: Literal["train", "evaluate"] | None = None
     reference: Literal["train", "evaluate", "reference"] | None = None
     fit: Literal["fit"] | None = None
+    fit_on: Annotated[str, Field(max_length=64)] = ""
     last: bool = False
     summing: Summing | None = None
     # The steps of a masked sum.
@@ -148,9 +149,8 @@ def read_request(ask: Ask, arrays: bytes) -> Request:
     if adapters.keys() != {getattr(ask, role) for role in ROLES} - {None}:
         raise Refusal("a request's arrays are not those that it names")
     named: dict[str, Any] = {role: adapters.get(getattr(ask, role)) for role in ROLES}
-    return Request(
-        ask.client, ask.round, objective=ask.objective, last=ask.last, summing=ask.summing, **named
-    )
+    plain = {name: getattr(ask, name) for name in ("objective", "last", "summing", "fit_on")}
+    return Request(ask.client, ask.round, **plain, **named)
 
 
 def pack_reply(reply: Reply) -> Packet:

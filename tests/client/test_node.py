@@ -70,6 +70,7 @@ def test_only_the_operators_models_are_loaded(sites, model):
 def test_a_copy_of_another_base_model_is_refused(sites, model_folder):
     sites.edit("a", sites.briefing.config["model"], str(model_folder("distilbert")))
     assert "a: its base model is not the run's" in greet(sites, pooling="model").failure
+    assert "with a base model of the type bert" in greet(sites, pooling="mean").failure
 
 
 def test_the_run_config_chooses_no_file_column_or_device(sites, settings):

@@ -127,7 +127,8 @@ def test_with_mixed_ranks_a_client_moves_its_directions_and_leaves_the_rest(run,
     assert (found - expected).norm() < 0.35 * expected.norm()
 
 
-def test_a_client_that_diverges_holds_itself_back(run, monkeypatch):
+@pytest.mark.parametrize("classifier", ["skew-aware", "fitted"])
+def test_a_client_that_diverges_holds_itself_back(run, monkeypatch, classifier):
     plainly = Client._train
 
     def diverging(self, request, start):
@@ -135,7 +136,7 @@ def test_a_client_that_diverges_holds_itself_back(run, monkeypatch):
         shift = 1000 * ((request.round, request.client) == (2, 1))
         return {name: tensor + shift for name, tensor in trained.items()}, metrics
 
-    keys = {"secure_sum": True, "classifier": "skew-aware"}
+    keys = {"secure_sum": True, "classifier": classifier, "head_learning_rate": 1e-2}
     usual = run(name="usual", **keys).metrics()
     monkeypatch.setattr(Client, "_train", diverging)
     metrics = run(**keys).metrics()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from parts import on_machine, prepare
+from parts import loaded_model, on_machine, prepare
 from peft import LoraConfig, get_peft_model
 
 from subspace_fl.common.errors import UserError
@@ -15,7 +15,9 @@ from subspace_fl.experiment import settle
 from subspace_fl.lowrank import Factors
 from subspace_fl.model import fingerprint
 from subspace_fl.model.lora import LoraModel
+from subspace_fl.model.stacks import gradient_of
 from subspace_fl.training import Objective, Penalty, loop, scoring
+from subspace_fl.training.optimizer import AdapterOptimizer
 from subspace_fl.training.penalty import penalty_gradient
 
 OBJECTIVES = [Objective(mu=0.7), Objective(mu=0.7, a_pull=0.2, b_pull=0.3, decay=1e-3)]
@@ -189,3 +191,15 @@ def test_without_model_dropout_training_sees_the_model_that_is_evaluated(setting
     expected = task.metrics(scoring.evaluate(model, task, rows))["loss"]
     _, metrics = loop.train(model, task, rows, Objective(), Schedule(batch_size=16), seed=0)
     assert metrics["train_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("length", "share"), [(1.0, 1 / 1.2), (0.002, 1 / 101)])
+def test_a_faint_gradient_gives_a_short_step(settings, length, share):
+    model = loaded_model(prepare(settings()).spec)
+    optimizer = AdapterOptimizer(model, Objective(), 0.1, 0, 0.9, None, faint_gradient=0.2)
+    factors = optimizer.penalty.factors
+    before = factors[0].clone()
+    for factor in factors:
+        gradient_of(factor).fill_(length / sum(map(torch.numel, factors)) ** 0.5)
+    optimizer.step(max_grad_norm=0)
+    torch.testing.assert_close(before - factors[0], torch.full_like(before, 0.1 * share))

@@ -107,6 +107,8 @@ class Task(ABC):
     head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
     server_momentum: ClassVar[float] = 0.0
     fits_head: ClassVar[bool] = False  # by default
+    holds_fitted_head: ClassVar[bool] = False  # "auto" is then a `head-learning-rate` of 0
+    faint_gradient: ClassVar[float] = 0.0  # with a fitted head, steps shrink below this length
     pace: ClassVar[float] = 1.0  # times the usual automatic `learning-rate`
     private: ClassVar[PrivateDefaults] = PrivateDefaults()
     takes: ClassVar[tuple[str, ...]] = ("text", "pair")  # of a `Query`

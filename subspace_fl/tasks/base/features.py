@@ -62,11 +62,13 @@ def in_place_of_logits(model: "LoraModel") -> Iterator[None]:
 
 
 def output_features(model: "LoraModel", examples: Sequence[Example]) -> Tensor:
-    """What the output layer sees of each example, with the adapter that is loaded."""
+    """What the output layer sees of each sequence, with the adapter that is loaded."""
     with in_place_of_logits(model):
         groups = list(model.forward.passes(examples))
         found = [model.forward.head_logits([examples[i] for i in group]) for group in groups]
-    return torch.cat(found)[np.argsort(np.concatenate(groups))]
+    owners = [i for group in groups for i in group for _ in examples[i].ids]
+    by_sequence = torch.cat(found).view(len(owners), -1)  # a head for choices flattens them
+    return by_sequence[np.argsort(owners, kind="stable")]
 
 
 def in_place_of_bias(features: Tensor, shifts: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ from subspace_fl.common.console import log
 from subspace_fl.config.keys import Schedule
 from subspace_fl.model.adapter import Adapter
 from subspace_fl.model.forward import Example, Scorer
-from subspace_fl.tasks.base import PrivateDefaults, Query, Scores, Task, on_device, saved_head
+from subspace_fl.tasks.base import PrivateDefaults, Query, Scores, on_device, saved_head
 from subspace_fl.tasks.base.features import (
     PLAIN_TEXTS,
     Standardiser,
     in_place_of_bias,
-    output_features,
 )
+from subspace_fl.tasks.base.fittable import FittableTask
 from subspace_fl.tasks.base.output_optimizer import OutputOptimizer
 
 if TYPE_CHECKING:
@@ -27,14 +27,13 @@ if TYPE_CHECKING:
 SAMPLE_ROWS = 32  # from which a client estimates its features' mean and spread
 
 
-class HeadTask(Task):
+class HeadTask(FittableTask):
     has_classes = True
     head_learning_rate, server_momentum = 1e-2, 0.7  # a new classifier has far to go
     private = PrivateDefaults(
         sample_rate=0.33, rate=0.025, head_rate=0.065, head_share=0.9, momentum=0.7
     )
     card_note = "`labels.json` names the classes, in the order of the logits."
-    head_decay: ClassVar[float]  # in a head's fit: 1 / the prior variance of a standardised weight
     problem_type: ClassVar[str | None] = None  # Transformers' name for the loss
 
     def first_head(self, model: "LoraModel", schedule: Schedule, *, private: bool) -> Adapter:
@@ -75,18 +74,6 @@ class HeadTask(Task):
         merged.config.id2label = dict(enumerate(names))
         merged.config.label2id = {label: index for index, label in enumerate(names)}
 
-    def features(self, model: "LoraModel", examples: Sequence[Example]) -> Tensor:
-        """What the output layer sees: a row for each thing that `count` counts."""
-        return output_features(model, examples)
-
-    @abstractmethod
-    def targets(self, examples: Sequence[Example]) -> np.ndarray:
-        """What is right for each row of `features`."""
-
-    @abstractmethod
-    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """One for each row of the output layer's `logits`."""
-
     def score(self, model: Scorer, examples: Sequence[Example]) -> Scores:
         logits = model.head_logits(examples)
         return Scores(self.losses(logits, on_device(self.targets(examples), logits)), logits)
@@ -109,5 +96,6 @@ class HeadTask(Task):
     def _optimizer(
         self, model: "LoraModel", first: Iterator[Example], scorer: Scorer, schedule: Schedule
     ) -> OutputOptimizer:
-        seen = self.features(model, list(islice(first, SAMPLE_ROWS)))
-        return OutputOptimizer(model, seen, scorer, float(schedule.head_learning_rate))
+        rate = float(schedule.head_learning_rate)
+        seen = self.features(model, list(islice(first, SAMPLE_ROWS if rate else 1)))
+        return OutputOptimizer(model, seen, scorer, rate)

@@ -22,10 +22,13 @@ from subspace_fl.tasks.classification import shares, skew
 if TYPE_CHECKING:
     from subspace_fl.model.lora import LoraModel
 
+SOFTENING = 0.6
+
 
 class Classification(TextTask):
     ranks = True
     fits_head, head_decay = True, 0.1
+    holds_fitted_head, faint_gradient = True, 0.2
     problem_type = "single_label_classification"
 
     @staticmethod
@@ -58,6 +61,10 @@ class Classification(TextTask):
         sample = list(islice(first, shares.SAMPLE_ROWS))  # here the skew is what is to be learnt
         shares.adopt(model, sample, counts)
         return self._optimizer(model, iter(sample), model.forward, schedule)
+
+    def softened(self, weight: Tensor) -> Tensor:
+        """Rows that the fit has right then still teach the factors something."""
+        return SOFTENING * weight
 
     def targets(self, examples: Sequence[Example]) -> np.ndarray:
         return np.array([example.target for example in examples])
