@@ -1,6 +1,7 @@
 """A client's part in fitting the head: its loss and gradient, on features that are found once."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def _features(request: Request, recipe: Recipe, model: LoraModel, rows: Rows) ->
     task, sent = recipe.task, request.fit
     assert isinstance(task, FittableTask) and sent
     width = max(sent[model.output_name].shape)
-    most = recipe.schedule.max_local_examples * max(1, request.round)
+    most = _most_examples(recipe, request.round)
 
     def find(folder: Path) -> None:
         if digest(sent, without=model.output_names) != request.fit_on:
@@ -72,6 +73,12 @@ def _features(request: Request, recipe: Recipe, model: LoraModel, rows: Rows) ->
         lambda folder: load_file(folder / "features.safetensors"),
         unused_days=UNUSED_DAYS,
     )
+
+
+def _most_examples(recipe: Recipe, rounds_done: int) -> int:
+    """A pooled client has one round's budget, but stands also for those who sit a round out."""
+    least = 1 / recipe.rules.fraction_train if recipe.config.partitioning.pooled else 1
+    return math.ceil(recipe.schedule.max_local_examples * max(least, rounds_done))
 
 
 def _sample(

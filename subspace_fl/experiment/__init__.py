@@ -129,7 +129,7 @@ def _recipe(config: Config, task: Task, history: History) -> Recipe:
     found["classifier"] = classifier = _classifier(config, task, base, history)
     found["pooling"] = _pooling(config, task, base, classifier)
     if config.schedule.head_learning_rate == "auto":
-        is_held = classifier == "fitted" and task.holds_fitted_head
+        is_held = classifier == "fitted" and task.refits_head
         found["head_learning_rate"] = 0.0 if is_held else task.head_learning_rate
     if config.rules.server_momentum == "auto":
         found["server_momentum"] = task.server_momentum

@@ -1,4 +1,4 @@
-"""The output layer is fitted to all clients' rows: before round 1, and again after the last round.
+"""The output layer is fitted to all clients' rows: before round 1, and for classes also at the end.
 
 Its summed gradient does not depend on how the rows are split, so no skew can hurt the fit.
 """

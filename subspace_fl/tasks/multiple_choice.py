@@ -47,7 +47,7 @@ class Question(NamedTuple):
 
 class MultipleChoice(FittableTask):
     head_learning_rate = 3e-4  # a single score is easily upset
-    fits_head, refits_head, head_decay = True, False, 0.3
+    fits_head, head_decay = True, 0.3
     takes, ranks = ("text", "choices"), True
     card_note = (
         "An encoder scores each (context, choice) pair. A causal model's score is the mean "

@@ -49,8 +49,13 @@ def test_methods_meet_the_same_batches_and_yardsticks_as_many_examples(compare, 
             for row in RunFolder(path).metrics()
         )
 
+    def trained(name):
+        _, *rounds = RunFolder(found.folder / name).metrics()
+        return sum(row["examples"] for row in rounds) - rounds[-1]["last_fit"]["examples"]
+
     assert examples("local-only/seed-1/client-*") == examples("fedsvd/seed-1")
-    assert 0 <= examples("centralized/seed-1") - examples("fedsvd/seed-1") < 2  # whole rounds
+    assert 0 <= trained("centralized/seed-1") - trained("fedsvd/seed-1") < 2  # whole rounds
+    assert examples("centralized/seed-1") == pytest.approx(examples("fedsvd/seed-1"), rel=0.03)
     assert all(len(row.finals) == 1 for row in found.rows)
 
 

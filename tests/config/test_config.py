@@ -87,6 +87,8 @@ def test_the_best_config_keeps_to_the_papers_budget():
         load_config(ROOT / f"configs/hellaswag-{name}.toml").as_dict()
         for name in ("best", "roberta-large")
     )
-    budget = ["model", "num-clients", "dirichlet-beta", "fraction-train", "num-server-rounds"]
+    budget = ["model", "num-clients", "dirichlet-beta", "fraction-train"]
     budget += ["max-local-examples", "local-epochs", "rank", "target-modules"]
     assert [best[key] for key in budget] == [paper[key] for key in budget]
+    fit = 1 / best["fraction-train"]  # in rounds: it reads a round's examples from every client
+    assert fit + best["num-server-rounds"] <= paper["num-server-rounds"]

@@ -83,7 +83,7 @@ def test_copies_of_an_input_stay_together_whatever_their_answers(settings, writt
 def test_rows_of_eval_data_are_left_out_of_training_aloud(run, written, caplog):
     files = {"data": written(numbered(0, 40)), "eval_data": written(numbered(33, 50), "e.jsonl")}
     folder = run(**files, num_server_rounds=1, max_eval_rows=3)
-    assert folder.metrics()[1]["examples"] == 33
+    assert folder.metrics()[1]["examples"] == 2 * 33  # in the round, and in the head's last fit
     assert "7 rows also stand in eval-data" in caplog.text
 
 

@@ -99,7 +99,7 @@ def test_a_stored_run_goes_on_from_its_fitted_head(stored, command):
     folder = stored("format-6/fitted")  # stopped before its first round
     keys = ["model=base", "data=all.jsonl", "device=cpu", "num-server-rounds=1", "resume=true"]
     command("run", "--set=output-dir=stored", *(f"--set={key}" for key in keys))
-    assert losses(folder.path) == pytest.approx([0.841965, 1.159909], rel=1e-3)
+    assert losses(folder.path) == pytest.approx([0.841965, 0.878146], rel=1e-3)
 
 
 def test_an_older_formats_defaults_fit_no_head(settings):

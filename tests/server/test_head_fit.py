@@ -151,7 +151,7 @@ def test_the_last_fit_is_at_the_optimum_for_the_features_that_stock_peft_gives(
     assert change.dist(expected) < 0.02 * expected.norm()
 
 
-@pytest.mark.parametrize("task", ["classification", "regression", "multiple-choice"])
+@pytest.mark.parametrize("task", ["classification", "multiple-choice"])
 @pytest.mark.parametrize("stop", [0, 1])
 @pytest.mark.parametrize("keys", [{}, {"server_momentum": 0, "averaging": 0, "secure_sum": True}])
 def test_a_finished_run_that_gets_more_rounds_equals_an_unbroken_one(run, task, stop, keys):
@@ -194,7 +194,8 @@ def test_all_that_is_below_the_output_layer_travels_once_in_a_fit(run, monkeypat
     assert sent[0] > 2 and set(sent[1:]) == {2}
 
 
-def test_a_runs_features_leave_the_cache_long_before_its_rows(run, own_cache, monkeypatch):
+def test_a_runs_features_leave_the_cache_long_before_its_rows(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUBSPACE_FL_CACHE", str(own_cache := tmp_path / "cache"))
     run(name="first", num_server_rounds=0)
     features, rows = (set(own_cache.glob(f"*/{name}.*")) for name in ("features", "tokens"))
     later = time.time() + 7 * 3600

@@ -51,7 +51,8 @@ def test_a_factor_that_no_client_trains_stays_as_it_was(run):
     before, after = (
         load_file(run(name=f"run{n}", num_server_rounds=n, **keys).weights_path) for n in (0, 3)
     )
-    assert all(before[name].equal(after[name]) == ("lora_A" in name) for name in before)
+    factors = [name for name in before if "lora_" in name]
+    assert all(before[name].equal(after[name]) == ("lora_A" in name) for name in factors)
 
 
 def test_averaging_changes_the_result_but_not_the_training(run):

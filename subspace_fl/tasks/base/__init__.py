@@ -107,7 +107,7 @@ class Task(ABC):
     head_learning_rate: ClassVar[float] = 0.0  # what "auto" stands for
     server_momentum: ClassVar[float] = 0.0
     fits_head: ClassVar[bool] = False  # by default
-    holds_fitted_head: ClassVar[bool] = False  # "auto" is then a `head-learning-rate` of 0
+    refits_head: ClassVar[bool] = False  # a fitted one stands still, and is fitted again at the end
     faint_gradient: ClassVar[float] = 0.0  # with a fitted head, steps shrink below this length
     pace: ClassVar[float] = 1.0  # times the usual automatic `learning-rate`
     private: ClassVar[PrivateDefaults] = PrivateDefaults()

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 class FittableTask(Task):
     head_decay: ClassVar[float]  # 1 / the prior variance of a standardised weight
-    refits_head: ClassVar[bool] = True  # after the last round, if it was fitted before the first
 
     def softened(self, weight: Tensor) -> Tensor:
         """What training starts from, after the first fit has found this weight."""

@@ -28,7 +28,7 @@ SOFTENING = 0.6
 class Classification(TextTask):
     ranks = True
     fits_head, head_decay = True, 0.1
-    holds_fitted_head, faint_gradient = True, 0.2
+    refits_head, faint_gradient = True, 0.2
     problem_type = "single_label_classification"
 
     @staticmethod
