@@ -57,7 +57,7 @@ def in_place_of_logits(model: "LoraModel") -> Iterator[None]:
     weight = model.head[model.output_name]
     layer = next(linear for linear in model.adapter_linears if linear.weight is weight)
     model.module.eval()
-    with torch.no_grad(), layer.register_forward_hook(lambda _, inputs, __: inputs[0]):
+    with torch.no_grad(), layer.register_forward_hook(lambda _, x, __: x[0].contiguous()):
         yield
 
 
