@@ -149,8 +149,15 @@ def read_request(ask: Ask, arrays: bytes) -> Request:
     if adapters.keys() != {getattr(ask, role) for role in ROLES} - {None}:
         raise Refusal("a request's arrays are not those that it names")
     named: dict[str, Any] = {role: adapters.get(getattr(ask, role)) for role in ROLES}
-    plain = {name: getattr(ask, name) for name in ("objective", "last", "summing", "fit_on")}
-    return Request(ask.client, ask.round, **plain, **named)
+    return Request(
+        ask.client,
+        ask.round,
+        objective=ask.objective,
+        last=ask.last,
+        summing=ask.summing,
+        fit_on=ask.fit_on,
+        **named,
+    )
 
 
 def pack_reply(reply: Reply) -> Packet:
